@@ -16,7 +16,7 @@ from foldline.engine.trails import Trail
 from foldline.policy import Policy, Resolved, Settings
 from foldline.store.records import Record
 from foldline.wire import clients, request, tokens, tools
-from foldline.wire.items import Item, Kind, most_tokens, total_tokens
+from foldline.wire.items import Item, Kind, image_surplus, most_tokens, total_tokens
 from foldline.wire.request import Changes, Envelope
 
 _RECALL_TOOL = tools.recall_tool(recall.DESCRIPTION)
@@ -134,7 +134,7 @@ class Situation:
         self.fixed = self.envelope.tokens + total_tokens(self.history.preamble)
         items = self.view.replacement + self.view.between(self.view.cursor) + self.extra
         size = most_tokens(items) if roughly else total_tokens(items)
-        self.estimate = self.fixed + self.recall_tokens + size
+        self.estimate = self.fixed + self.recall_tokens + size - image_surplus(items, self.envelope.model)
 
     def refine(self) -> None:
         if self.is_rough:

@@ -7,7 +7,7 @@ size. Two echoes of one item share a fingerprint, whatever the client did to ids
 import hashlib
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
-from typing import Any, Self, TypeGuard
+from typing import Any, NamedTuple, Self, TypeGuard
 
 from foldline.wire import jsonio, media, tokens
 from foldline.wire.jsonio import Json, as_list, as_object, as_text
@@ -62,8 +62,20 @@ _MEDIA_MARKS = [name.encode() for name in (*media.MEDIA_PARTS, "image_generation
 _MESSAGE_OVERHEAD, _CALL_OVERHEAD = 4, 10
 
 
+class _Attached(NamedTuple):
+    """The media in one item."""
+
+    images: int = 0
+    inline_bytes: int = 0
+    surplus: int = 0  # how many tokens fewer the models that scale images down count
+    unseen: bool = False  # the size of some can only be guessed
+
+
+_NOTHING_ATTACHED = _Attached()
+
+
 class Item:
-    __slots__ = ("_tokens", "call_id", "fingerprint", "id", "kind", "raw", "referent", "type")
+    __slots__ = ("_attached", "_tokens", "call_id", "fingerprint", "id", "kind", "raw", "referent", "type")
 
     def __init__(self, raw: bytes, value: object = None) -> None:
         fields = as_object(jsonio.loads(raw) if value is None else value)
@@ -77,6 +89,7 @@ class Item:
         self.fingerprint = hashlib.sha256(jsonio.dumps(self._meaning(fields), sort=True)).digest()[:16]
         self.referent: Item | None = None  # what a REFERENCE stands for, where that is known
         self._tokens = -1
+        self._attached: _Attached | None = None
 
     @classmethod
     def of(cls, value: Json) -> Self:
@@ -105,6 +118,12 @@ class Item:
             self._tokens = self.referent.tokens if self.referent else self._count()
         return self._tokens
 
+    @property
+    def media(self) -> tuple[int, int]:
+        """The number of its images, and the bytes of all the media that it holds inline."""
+        attached = self._attachments()
+        return (self.referent.media[0], 0) if self.referent else (attached.images, attached.inline_bytes)
+
     def edited(self, **changes: object) -> "Item":
         """A copy with fields replaced, or removed where None. The other fields keep their bytes."""
         fields = jsonio.encoded_members(self.raw)
@@ -114,6 +133,12 @@ class Item:
             else:
                 fields[name] = jsonio.dumps(value)
         return Item(jsonio.join_object(fields))
+
+    def _attachments(self) -> _Attached:
+        if self._attached is None:
+            may_hold = any(mark in self.raw for mark in _MEDIA_MARKS)
+            self._attached = _attached_to(self.value) if may_hold else _NOTHING_ATTACHED
+        return self._attached
 
     def _readable(self) -> Json:
         fields = self.value
@@ -152,20 +177,31 @@ def most_tokens(items: Iterable[Item]) -> int:
 
 
 def _bound(item: Item) -> int:
-    return item.tokens if item.referent or _may_hold_media(item) else len(item.raw)
+    return item.tokens if item.referent or item._attachments() is not _NOTHING_ATTACHED else len(item.raw)
 
 
-def _may_hold_media(item: Item) -> bool:
-    return any(mark in item.raw for mark in _MEDIA_MARKS)
+def image_surplus(items: Iterable[Item], model: str) -> int:
+    """How many tokens fewer `model` counts than `Item.tokens`, which follows the newest rule for images."""
+    if media.keeps_image_size(model):
+        return 0
+    pictured = [item for item in items if item._attached is not _NOTHING_ATTACHED or item.referent]
+    return sum([(item.referent or item)._attachments().surplus for item in pictured])
+
+
+def _attached_to(fields: Json) -> _Attached:
+    if fields.get("type") == "image_generation_call":
+        size = len(as_text(fields.get("result")))
+        return _Attached(int(size > 0), size)
+    if not (parts := [part for part in _contents(fields) if is_media(part)]):
+        return _NOTHING_ATTACHED
+    images = [part for part in parts if part["type"] in media.IMAGE_PARTS]
+    surplus = sum(media.media_tokens(part) - media.media_tokens(part, scaled_down=True) for part in images)
+    return _Attached(len(images), sum(map(media.inline_bytes, parts)), surplus, any(map(media.is_unseen, parts)))
 
 
 def has_unseen(items: Iterable[Item]) -> bool:
     """Whether any stands for content whose size Foldline can only guess."""
-    return any(
-        (item.kind is Kind.REFERENCE and not item.referent)
-        or (_may_hold_media(item) and any(is_media(part) and media.is_unseen(part) for part in _contents(item.value)))
-        for item in items
-    )
+    return any((item.kind is Kind.REFERENCE and not item.referent) or item._attachments().unseen for item in items)
 
 
 def message(text: str, role: str = "user") -> Item:

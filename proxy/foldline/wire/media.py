@@ -3,21 +3,32 @@
 import binascii
 import io
 import math
+import re
 
-from foldline.wire.jsonio import Json, as_text
+from foldline.wire.jsonio import Json, as_object, as_text
 
-MEDIA_PARTS = frozenset({"input_image", "computer_screenshot", "input_file", "input_audio", "input_video"})
+IMAGE_PARTS = frozenset({"input_image", "computer_screenshot"})
+MEDIA_PARTS = IMAGE_PARTS | {"input_file", "input_audio", "input_video"}
 UNSEEN_IMAGE = 1_100  # behind a URL or a file id; the upstream's usage corrects it a step later
 _UNSEEN_FILE = 2_000
 _TOKENS_A_PAGE = 1_200
 _HEADER_CHARACTERS = 200_000  # a JPEG may put thumbnails and colour profiles ahead of its size
+_HIGH_PATCHES, _OLDER_ORIGINAL_PATCHES, _ORIGINAL_PATCHES = 2_500, 10_000, 30_000
+_GPT_VERSION = re.compile(r"gpt-(\d)(?:\.(\d{1,2}))?(?!\d)", re.IGNORECASE)  # Azure spells 3.5 as 35
 
 
 def encrypted_tokens(blob: str) -> int:
     return max(int((len(blob) - 1115) / 6.2), 0)
 
 
-def media_tokens(part: Json) -> int:
+def keeps_image_size(model: str) -> bool:
+    """From gpt-5.6 on, an image is read at its own size unless its `detail` says otherwise."""
+    version = _GPT_VERSION.search(model)
+    return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
+
+
+def media_tokens(part: Json, *, scaled_down: bool = False) -> int:
+    """By the newest models' rule or, if `scaled_down`, by that of the models before them."""
     if part["type"] == "input_file":
         return _file_tokens(as_text(part.get("file_data")))
     if part.get("detail") == "low":
@@ -25,7 +36,21 @@ def media_tokens(part: Json) -> int:
     if not (size := _image_size(as_text(part.get("image_url")))):
         return UNSEEN_IMAGE
     patches = math.ceil(size[0] / 32) * math.ceil(size[1] / 32)
-    return math.ceil(1.2 * min(patches, 10_000 if part.get("detail") == "original" else 2_500))
+    if scaled_down:
+        most = _OLDER_ORIGINAL_PATCHES if part.get("detail") == "original" else _HIGH_PATCHES
+    else:
+        most = _HIGH_PATCHES if part.get("detail") == "high" else _ORIGINAL_PATCHES
+    return math.ceil(1.2 * min(patches, most))
+
+
+def inline_bytes(part: Json) -> int:
+    """How much of a request the part's own data takes up. That of a URL or a file id is elsewhere."""
+    fields = part | as_object(part.get("input_audio"))
+    return sum(
+        len(value)
+        for name, value in fields.items()
+        if isinstance(value, str) and (name in ("file_data", "data") or value.startswith("data:"))
+    )
 
 
 def is_unseen(part: Json) -> bool:
