@@ -19,7 +19,7 @@ from foldline.engine.request_log import CLIENT_LEFT, cause_of
 from foldline.engine.resolve import UnreadableError
 from foldline.errors import ApiError
 from foldline.store.records import Link
-from foldline.wire import endpoints, jsonio
+from foldline.wire import endpoints, failures, jsonio
 from foldline.wire.outcome import Outcome
 
 log = structlog.get_logger()
@@ -133,7 +133,7 @@ class Api:
             body = await answer.read()
         finally:
             await answer.close()
-        outcome = Outcome.of_body(answer.status, jsonio.load_object(body))
+        outcome = Outcome.of_body(answer.status, failures.load_answer(answer.status, body))
         await retrieval.settle(self._services, caller, link, outcome)
         shown = retrieval.as_shown(link, outcome)
         return web.Response(

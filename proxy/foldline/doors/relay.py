@@ -83,7 +83,7 @@ def handshake_headers(upstream_socket: aiohttp.ClientWebSocketResponse | None, c
     """A socket has one set of headers, so a client that compacts by itself is told now what a checkpoint would tell."""
     # aiohttp has no public way to a handshake's headers.
     headers = relayed({} if upstream_socket is None else upstream_socket._response.headers)
-    if clients.own_limit(caller.seen):
+    if clients.is_codex(caller.seen):
         headers.update(clients.REASONING_COUNTED)
     return headers
 

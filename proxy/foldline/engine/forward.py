@@ -22,7 +22,7 @@ from foldline.wire.reply import Reply
 def answer_headers(s: Situation) -> dict[str, str]:
     window = s.sent_window
     headers = {"x-foldline-conversation": s.trail.conversation.id, "x-foldline-window": window or "0"}
-    return headers | clients.REASONING_COUNTED if window and clients.own_limit(s.incoming.caller.seen) else headers
+    return headers | clients.REASONING_COUNTED if window and clients.is_codex(s.incoming.caller.seen) else headers
 
 
 class Forwarding:

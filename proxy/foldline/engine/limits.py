@@ -18,7 +18,7 @@ from foldline.engine.upstream import Upstream
 from foldline.errors import ApiError
 from foldline.policy import ModelLimits, Policy, known_model
 from foldline.wire import listings
-from foldline.wire.failures import Overflow
+from foldline.wire.overflow import Overflow
 
 log = structlog.get_logger()
 

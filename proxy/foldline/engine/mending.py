@@ -11,9 +11,9 @@ from foldline.engine.route import Route
 from foldline.engine.situation import Situation
 from foldline.engine.verdicts import StoppedError
 from foldline.wire import failures, request
-from foldline.wire.failures import Overflow
 from foldline.wire.items import has_unseen
 from foldline.wire.outcome import Outcome
+from foldline.wire.overflow import Overflow
 
 _MOST_RESENDS = 8
 

@@ -157,7 +157,10 @@ class Situation:
     @property
     def limit(self) -> int | None:
         limit = self.services.limits.for_input(self.stated, self.tenant, self.envelope.model, self.envelope.output_cap)
-        return min(filter(None, (limit, clients.own_limit(self.incoming.caller.seen), self.ceiling)), default=None)
+        return min(
+            filter(None, (limit, clients.own_limit(self.incoming.caller.seen, self.envelope.model), self.ceiling)),
+            default=None,
+        )
 
     @property
     def pressure(self) -> decision.Pressure:

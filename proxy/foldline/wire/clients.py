@@ -23,7 +23,8 @@ CLIENT_SUMMARY = re.compile(
 )
 
 REASONING_COUNTED = {"x-reasoning-included": "true"}  # stops Codex from adding its own estimate of folded reasoning
-_CODEX_COMPACTS_AT = 244_800
+_CODEX_WINDOW, _CODEX_LARGE_WINDOW = 272_000, 500_000  # from Codex's own catalogue of models
+_CODEX_LARGE_MODELS = ("gpt-6.1-sol", "gpt-6.1-terra", "gpt-6.2-sol")
 _LABEL_HEADERS = ("x-foldline-conversation", "thread-id")
 
 
@@ -33,10 +34,16 @@ def closing_tag(context: str) -> str:
     return f"</{tag[1]}>" if (tag := _TAG_NAME.match(context)) else ""
 
 
-def own_limit(headers: Mapping[str, str]) -> int | None:
-    """The size at which the client would compact by itself."""
-    is_codex = "x-codex-window-id" in headers or headers.get("user-agent", "").lower().startswith("codex")
-    return _CODEX_COMPACTS_AT if is_codex else None
+def is_codex(headers: Mapping[str, str]) -> bool:
+    return "x-codex-window-id" in headers or headers.get("user-agent", "").lower().startswith("codex")
+
+
+def own_limit(headers: Mapping[str, str], model: str) -> int | None:
+    """The size at which the client would compact by itself, unless its user has set another window."""
+    if not is_codex(headers):
+        return None
+    window = _CODEX_LARGE_WINDOW if model.startswith(_CODEX_LARGE_MODELS) else _CODEX_WINDOW
+    return window * 9 // 10
 
 
 def asks_own_summary(headers: Mapping[str, str]) -> bool:

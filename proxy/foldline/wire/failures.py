@@ -1,34 +1,15 @@
 """The API's errors: reading an upstream's, and writing Foldline's in the same shape."""
 
 import re
-from dataclasses import dataclass
 
 from foldline.errors import ApiError
 from foldline.wire import jsonio
-from foldline.wire.jsonio import Json, as_count, as_object, as_text
+from foldline.wire.jsonio import Json, as_object, as_text
 
-_OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error")
-_OVERFLOW_WORDS = re.compile(
-    r"exceeds the (context window|max_model_len|available context)|maximum context length"
-    r"|longer than the (context|maximum model) length|tokens exceed the configured limit",
-    re.IGNORECASE,
-)
-_STATED_WINDOW = re.compile(r"(?:max_model_len|maximum context length is|maximum model length of) (\d{1,9})")
-_STATED_LIMIT = re.compile(r"configured limit of (\d{1,9})")
-_STATED_SIZE = re.compile(r"prompt length (\d{1,9})")
 _PARTED = re.compile(r"Item '([^']{1,200})'.{0,60} provided without its required")
 _UNKNOWN_FEATURE = re.compile(
     r"compaction|context_management|Cannot determine type|input\[\d+\]\.type|unknown (input )?item", re.IGNORECASE
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Overflow:
-    """What an overflow error tells. Each figure is 0 where it names none."""
-
-    window: int = 0
-    shared: bool = False
-    input_tokens: int = 0
 
 
 def error_in(payload: Json) -> Json:
@@ -39,19 +20,14 @@ def error_in(payload: Json) -> Json:
     return as_object(nested) or (payload if "message" in payload else {})
 
 
-def overflow_in(status: int, error: Json) -> Overflow | None:
-    text = as_text(error.get("message"))[:2_000]
-    coded = error.get("code") in _OVERFLOW_CODES or error.get("type") in _OVERFLOW_CODES
-    if status == 429 or not (coded or _OVERFLOW_WORDS.search(text)):
-        return None
-    window = as_count(error.get("n_ctx")) or _number(_STATED_WINDOW, text)
-    size = as_count(error.get("n_prompt_tokens")) or _number(_STATED_SIZE, text)
-    return Overflow(window or _number(_STATED_LIMIT, text), bool(window), size)
-
-
-def _number(pattern: re.Pattern[str], text: str) -> int:
-    match = pattern.search(text)
-    return int(match[1]) if match else 0
+def load_answer(status: int, data: bytes) -> Json:
+    """The object in an answer's body. A refusal always yields an error, even from a list, plain text or no body."""
+    if status < 400:
+        return jsonio.load_object(data)
+    body = jsonio.load_object(data.strip().removeprefix(b"[").removesuffix(b"]"))  # Gemini sends a list of one
+    if error_in(body):
+        return body
+    return {"error": {"message": data[:2_000].decode(errors="replace") or f"The upstream answered {status}."}}
 
 
 def lacks_compaction(status: int, error: Json) -> bool:

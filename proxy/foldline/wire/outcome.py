@@ -6,6 +6,7 @@ from functools import cached_property
 from foldline.wire import failures
 from foldline.wire.items import Item, Kind, part_text, parts_of
 from foldline.wire.jsonio import Json, as_count, as_list, as_object, as_text
+from foldline.wire.overflow import Overflow, overflow_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +38,8 @@ class Outcome:
         return as_text(self.response.get("previous_response_id"))
 
     @property
-    def overflow(self) -> failures.Overflow | None:
-        return failures.overflow_in(self.status, self.error) if self.error else None
+    def overflow(self) -> Overflow | None:
+        return overflow_in(self.status, self.error) if self.error or self.status >= 400 else None
 
     @property
     def succeeded(self) -> bool:

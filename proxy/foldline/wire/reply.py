@@ -69,7 +69,7 @@ class Reply:
     def take_body(self, status: int, body: bytes) -> None:
         """A round that came as one JSON body."""
         self.begin(status)
-        self.outcome, self._final = Outcome.of_body(status, jsonio.load_object(body)), body
+        self.outcome, self._final = Outcome.of_body(status, failures.load_answer(status, body)), body
 
     def body(self) -> bytes:
         response = self.outcome.response
