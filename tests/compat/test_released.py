@@ -1,0 +1,107 @@
+"""Today's code carries on from what each release wrote. `freeze.py` plays the scenes that are named here."""
+
+import pytest
+
+from tests.behaviour.helpers import (
+    ERROR,
+    checkpoint_in,
+    conversation_of,
+    meanings,
+    policy,
+    recall_call,
+    recalled,
+    until_compacted,
+    window_of,
+)
+from tests.compat import identities
+from tests.compat.identities import report
+from tests.faults.checks import command, store_faults
+from tests.support import items
+from tests.support.agent import TASK
+from tests.support.upstream import SUMMARY
+
+SCENES = ["history", "fork", "tenant", "mcp", "recall", "chain", "disguised", "background", "conversation", "sealed"]
+
+
+def test_fingerprints_and_digests_are_the_same(frozen):
+    table = frozen.identities
+    assert identities.hashed(table["account"], [row["item"] for row in table["items"]]) == table["items"]
+
+
+async def test_callers_keep_their_accounts(frozen, upgraded, store):
+    running, callers = await upgraded(policy=identities.GATEWAY), frozen.identities["callers"]
+    opened = [await identities.conversation_opened_by(running.url, caller) for caller in callers]
+    await running.flush()
+    assert identities.accounts_of(store, opened) == [caller["account"] for caller in callers]
+
+
+@pytest.mark.parametrize("name", SCENES)
+async def test_a_conversation_keeps_its_checkpoint_and_compacts_onward(frozen, resume, upstream, store, name):
+    scene = frozen.scene(name)
+    running, client = await resume(scene)
+    reply = await client.step(20)
+    assert (conversation_of(reply), window_of(reply)) == (scene["conversation_id"], scene["window_id"])
+    assert meanings(upstream.turns[-1].items)[: len(scene["given"])] == meanings(scene["given"])
+    assert scene["summary"] in checkpoint_in(upstream.turns[-1])
+    assert not upstream.summaries
+
+    await until_compacted(client, upstream)
+    [summary] = upstream.summaries
+    assert scene["summary"] in summary.text
+    assert SUMMARY in checkpoint_in(upstream.turns[-1]) and ERROR in checkpoint_in(upstream.turns[-1])
+    assert TASK in upstream.turns[-1].text
+    assert not upstream.refusals
+    await running.flush()
+    assert store_faults(store) == []
+
+
+async def test_a_draft_spares_the_summary(frozen, resume, upstream):
+    _, client = await resume(scene := frozen.scene("draft"))
+    while window_of(await client.step(300)) == "0":
+        pass
+    assert scene["summary"] in checkpoint_in(upstream.turns[-1])
+    assert not upstream.summaries
+
+
+async def test_a_recall_exchange_is_given_back_to_the_model(frozen, resume, upstream):
+    _, client = await resume(frozen.scene("recall"))
+    await client.step(20)
+    [result] = recalled(upstream.turns[-1])
+    assert ERROR in result
+
+
+async def test_recall_searches_a_chains_archive(frozen, resume, upstream):
+    _, client = await resume(frozen.scene("chain"))
+    upstream.queue(recall_call("ledger"), [items.assistant("Found it.")])
+    await client.step(20)
+    assert ERROR in recalled(upstream.turns[-1])[0]
+
+
+async def test_a_disguised_response_is_fetched_as_it_was_shown(frozen, resume):
+    _, client = await resume(scene := frozen.scene("disguised"))
+    assert (await client.request("GET", f"/responses/{scene['previous']}")).body == scene["shown"]
+
+
+async def test_the_commands_read_what_was_recorded(frozen, upgraded, store):
+    await upgraded()
+    assert store_faults(store) == []
+    usage = report(store, "usage")
+    pairs = zip([*usage["rows"], usage["total"]], [*frozen.usage["rows"], frozen.usage["total"]], strict=True)
+    for today, released in pairs:
+        assert today.items() >= released.items()
+
+    trunk, fork = frozen.scene("history"), frozen.scene("fork")
+    listed = {each["id"]: each for each in report(store, "list", "--limit", 100)}
+    assert listed[fork["conversation_id"]]["parent"] == trunk["conversation_id"]
+    exported = command("export", fork["conversation_id"], "--store", store).stdout
+    assert TASK in exported and ERROR in exported
+
+
+@pytest.mark.parametrize("kind", ["account", "conversation"])
+async def test_what_was_spent_counts_against_a_quota(frozen, resume, kind):
+    scene = frozen.scene("history")
+    [row] = [row for row in frozen.usage["rows"] if row["key"] == scene["account"]]
+    spent = row["input_tokens"] + row["output_tokens"] + row["own_tokens"]
+    for quota, status in ((spent, 429), (spent + 1, 200)):
+        _, client = await resume(scene, policy(f"quota.{kind} = {quota}", 'quota.period = "month"'))
+        assert (await client.step(20, check=False)).status == status
