@@ -5,6 +5,7 @@ import re
 import signal
 
 import aiohttp
+import pytest
 
 from foldline.store import open_store
 from foldline.store.tables import CONVERSATIONS
@@ -33,11 +34,15 @@ async def test_the_agent_overflows_alone_and_finishes_through_foldline(tmp_path)
     assert conversation.compactions == int(compactions) == report.count(" compacted") >= 2
 
 
-async def test_the_dashboard_stays_open_until_interrupted_and_nothing_is_left_behind(tmp_path):
+@pytest.mark.parametrize(
+    ("shell", "stop"), [("", signal.SIGINT), ("trap '' INT;", signal.SIGTERM)], ids=["foreground", "background"]
+)
+async def test_the_dashboard_stays_open_until_stopped_and_nothing_is_left_behind(tmp_path, shell, stop):
+    """A script's `&` starts its command with SIGINT ignored."""
     places = dict.fromkeys(("HOME", "XDG_DATA_HOME", "TMPDIR"), str(tmp_path))
     environment = clean_environment(**places, FOLDLINE_STORE=str(tmp_path / "real.db"))
     process = await asyncio.create_subprocess_exec(
-        FOLDLINE, "demo", "--ui", stdout=asyncio.subprocess.PIPE, env=environment
+        "sh", "-c", f'{shell} exec "$0" demo --ui', FOLDLINE, stdout=asyncio.subprocess.PIPE, env=environment
     )
     try:
         await process.stdout.readuntil(b"until Ctrl-C: ")
@@ -45,8 +50,12 @@ async def test_the_dashboard_stays_open_until_interrupted_and_nothing_is_left_be
         async with aiohttp.ClientSession(cookie_jar=aiohttp.CookieJar(unsafe=True)) as session:
             assert "simulated-model" in await (await session.get(url)).text()
     finally:
-        process.send_signal(signal.SIGINT)
-        code = await process.wait()
+        process.send_signal(stop)
+        try:
+            code = await asyncio.wait_for(process.wait(), 20)
+        except TimeoutError:
+            process.kill()
+            code = await process.wait()
     assert (code, list(tmp_path.iterdir())) == (0, [])
 
 

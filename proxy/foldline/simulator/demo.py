@@ -4,15 +4,14 @@ Every figure shown is what the simulated model counted in the requests that reac
 """
 
 import asyncio
-import contextlib
 import shlex
-import signal
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from foldline import logs
 from foldline.console import terminal
+from foldline.doors.process import until_stopped
 from foldline.policy import load_policy
 from foldline.simulator import shapes
 from foldline.simulator.billing import text_of
@@ -76,15 +75,8 @@ async def _demo(ui: bool, store: str | None, show_checkpoint: bool) -> bool:
         if store:
             terminal.say(f"\nThe store is kept. To look into it: foldline list --store {shlex.quote(store)}")
         if ui:
-            await _leave_open(proxy.dashboard_url)
+            await until_stopped(lambda: terminal.say(f"\nDashboard, until Ctrl-C: {proxy.dashboard_url}"))
     return proxied.finished
-
-
-async def _leave_open(url: str) -> None:
-    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))
-    terminal.say(f"\nDashboard, until Ctrl-C: {url}")
-    with contextlib.suppress(asyncio.CancelledError):
-        await asyncio.Event().wait()
 
 
 async def _work(client: Client, model: Simulator) -> _Run:
