@@ -17,13 +17,15 @@ from foldline.engine.headers import caller_of
 from foldline.engine.ports import Caller, Incoming
 from foldline.engine.request_log import CLIENT_LEFT, cause_of
 from foldline.engine.resolve import UnreadableError
+from foldline.engine.upstream import HandshakeRefusedError
 from foldline.errors import ApiError
 from foldline.store.records import Link
-from foldline.wire import endpoints, failures, jsonio
+from foldline.wire import clients, endpoints, failures, jsonio
 from foldline.wire.outcome import Outcome
 
 log = structlog.get_logger()
 
+_BASE = re.compile(f"^(?:/v1|{clients.CHATGPT_BASE})/+")
 _SEPARATORS = re.compile(r"[/\\]+")
 
 
@@ -40,6 +42,9 @@ class Api:
         except ApiError as error:
             log.info("request", door=self._door, status=error.status, error=cause_of(error))
             await refuse(sink, error)
+        except HandshakeRefusedError as refusal:
+            log.info("request", door=self._door, status=refusal.status, error="websocket_refused")
+            await sink.whole(refusal.status, refusal.headers, refusal.body)
         except ConnectionError:  # the client left
             return sink.response if sink.response is not None else web.Response(status=CLIENT_LEFT)
         except Exception as error:
@@ -53,7 +58,7 @@ class Api:
         await asyncio.gather(*(connection.drain() for connection in self._sockets))
 
     async def _route(self, request: web.Request, sink: HttpSink) -> web.StreamResponse:
-        path = request.rel_url.raw_path.partition("/v1/")[2].lstrip("/")
+        path = _BASE.sub("", request.rel_url.raw_path)
         # As the upstream will read it, so that no spelling of a path slips past policy or out of the base.
         parts = [part for part in _SEPARATORS.split(unquote(path)) if part not in ("", ".")]
         if ".." in parts:

@@ -11,8 +11,6 @@ from foldline.doors.content import MAX_BODY_BYTES
 from foldline.engine.headers import relayed
 from foldline.engine.ports import Caller, Headers
 from foldline.engine.upstream import NETWORK_ERRORS, Upstream
-from foldline.errors import ApiError
-from foldline.wire import clients
 
 log = structlog.get_logger()
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
@@ -57,41 +55,24 @@ async def _next_chunk(answer: aiohttp.ClientResponse, request: web.Request) -> b
 
 async def connect(
     upstream: Upstream, request: web.Request, caller: Caller, path: str
-) -> aiohttp.ClientWebSocketResponse:
-    """Raises ApiError, with the upstream's status if it refused the handshake."""
+) -> tuple[aiohttp.ClientWebSocketResponse, Headers]:
+    """The upstream's socket and its handshake's headers. Raises HandshakeRefusedError or ApiError."""
     offered = [name.strip() for name in request.headers.get("sec-websocket-protocol", "").split(",") if name.strip()]
-    url = upstream.url(path, caller.query)
-    try:
-        return await upstream.sockets.ws_connect(
-            url, headers=caller.headers, protocols=offered, max_msg_size=MAX_BODY_BYTES, proxy=upstream.proxy
-        )
-    except aiohttp.WSServerHandshakeError as refusal:
-        status = refusal.status if refusal.status >= 400 else 426
-        raise ApiError(
-            status, "websocket_refused", f"The upstream refused the WebSocket with {refusal.status}."
-        ) from None
-    except NETWORK_ERRORS as error:
-        raise upstream.failure(error) from None
+    return await upstream.open_socket(upstream.url(path, caller.query), caller.headers, offered, MAX_BODY_BYTES)
 
 
-def accepting(upstream_socket: aiohttp.ClientWebSocketResponse | None) -> web.WebSocketResponse:
+def accepting(upstream_socket: aiohttp.ClientWebSocketResponse | None, headers: Headers) -> web.WebSocketResponse:
     protocols = [upstream_socket.protocol] if upstream_socket is not None and upstream_socket.protocol else []
-    return web.WebSocketResponse(max_msg_size=MAX_BODY_BYTES, protocols=protocols, compress=False)
-
-
-def handshake_headers(upstream_socket: aiohttp.ClientWebSocketResponse | None, caller: Caller) -> Headers:
-    """A socket has one set of headers, so a client that compacts by itself is told now what a checkpoint would tell."""
-    # aiohttp has no public way to a handshake's headers.
-    headers = relayed({} if upstream_socket is None else upstream_socket._response.headers)
-    if clients.is_codex(caller.seen):
-        headers.update(clients.REASONING_COUNTED)
-    return headers
+    near = web.WebSocketResponse(max_msg_size=MAX_BODY_BYTES, protocols=protocols, compress=False)
+    near.headers.extend(headers)
+    return near
 
 
 async def tunnel(upstream: Upstream, request: web.Request, caller: Caller, path: str) -> web.WebSocketResponse:
     """A WebSocket to another endpoint, frame for frame."""
-    async with await connect(upstream, request, caller, path) as far:
-        near = accepting(far)
+    far, headers = await connect(upstream, request, caller, path)
+    async with far:
+        near = accepting(far, headers)
         await near.prepare(request)
         await asyncio.gather(_pump(near, far), _pump(far, near))
     return near

@@ -19,7 +19,7 @@ from foldline.engine.upstream import Upstream, parse_base
 from foldline.errors import ApiError, ConfigError
 from foldline.policy import Policy, PolicySource
 from foldline.store import Store, open_store
-from foldline.wire import failures, tokens
+from foldline.wire import clients, failures, tokens
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,7 @@ def _application(proxy: Proxy, options: Options) -> web.Application:
     api, app = Api(proxy.engine, options.door), web.Application()
     app.router.add_route("*", "/v1/responses", api.handle)
     app.router.add_route("*", "/v1/{path:.*}", api.handle)
+    app.router.add_route("*", clients.CHATGPT_BASE + "/{path:.*}", api.handle)
     app.add_routes(Operations(proxy.engine.services.ledger, proxy.token).routes())
     app.add_subapp("/ui/", dashboard(proxy.store, proxy.token))
     app.router.add_route("*", "/{path:.*}", _not_found)

@@ -14,8 +14,9 @@ from foldline.engine.engine import Engine, own_fault, refuse
 from foldline.engine.lifecycle import MANUAL_HEADER
 from foldline.engine.ports import Caller, Incoming
 from foldline.engine.resolve import UnreadableError
+from foldline.engine.upstream import HandshakeRefusedError
 from foldline.errors import ApiError
-from foldline.wire import endpoints, frames
+from foldline.wire import clients, endpoints, frames
 from foldline.wire.frames import Frame
 from foldline.wire.request import warm_up_in
 
@@ -31,13 +32,16 @@ class Connection:
         self._far: aiohttp.ClientWebSocketResponse | None = None
 
     async def serve(self, request: web.Request) -> web.WebSocketResponse:
+        upstream, headers = self._engine.services.upstream, CIMultiDict[str]()
         try:
-            self._far = await relay.connect(self._engine.services.upstream, request, self._caller, endpoints.CREATE)
-        except ApiError as error:
+            self._far, headers = await relay.connect(upstream, request, self._caller, endpoints.CREATE)
+        except (HandshakeRefusedError, ApiError) as error:
             if error.status not in _NO_WEBSOCKET:
                 raise
-        self._near = relay.accepting(self._far)
-        self._near.headers.update(relay.handshake_headers(self._far, self._caller))
+        if clients.is_codex(self._caller.seen):
+            # A socket has one set of headers, so Codex is told now what a checkpoint would tell it.
+            headers.update(clients.REASONING_COUNTED)
+        self._near = relay.accepting(self._far, headers)
         listening = asyncio.create_task(self._listen(self._far)) if self._far is not None else None
         try:
             await self._near.prepare(request)

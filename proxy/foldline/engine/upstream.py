@@ -3,11 +3,12 @@
 import asyncio
 import warnings
 from collections.abc import Awaitable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from urllib.parse import urlencode
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from multidict import CIMultiDict
 from yarl import URL
 
 from foldline.engine.headers import own_call_headers, relayed
@@ -42,13 +43,16 @@ def parse_base(url: str) -> URL:
     return base
 
 
-async def _refuse_redirects(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
-    """`ws_connect` would follow one to any host, credential and all."""
-    response = await send(request)
-    if 300 <= response.status < 400:
-        response.close()
-        raise ApiError(426, "websocket_refused", "The upstream redirected the WebSocket.")
-    return response
+class HandshakeRefusedError(Exception):
+    """The upstream's own refusal of a WebSocket. Clients read its body and headers, so it is passed on whole."""
+
+    def __init__(self, status: int, headers: Headers, body: bytes) -> None:
+        super().__init__(status)
+        self.status, self.headers, self.body = status, headers, body
+
+
+def _no_websocket(status: int) -> ApiError:
+    return ApiError(426, "websocket_refused", f"The upstream answered {status} and opened no WebSocket.")
 
 
 class HttpAnswer:
@@ -95,11 +99,14 @@ class Upstream:
         # Read once: aiohttp's own `trust_env` looks at the environment and at .netrc on each request.
         local = self.base.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(self.base.host or "")
         self.proxy = None if local else getproxies().get(self.base.scheme)
-        self.session, self.sockets = self._session(), self._session(_refuse_redirects)
+        self._connector = aiohttp.TCPConnector(limit=0)
+        self.session = self._session()
 
     def _session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=self._connector,
+            connector_owner=False,
+            auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS, sock_read=self.timeout),
             skip_auto_headers=_NEVER_ADDED,
@@ -109,7 +116,7 @@ class Upstream:
 
     async def close(self) -> None:
         await self.session.close()
-        await self.sockets.close()
+        await self._connector.close()
 
     def url(self, path: str, query: str = "") -> URL:
         """`path` and `query` are percent-encoded already. A path with a leading slash starts at the host's root."""
@@ -140,6 +147,34 @@ class Upstream:
             return await (self._in_time(request) if may_block else request)
         except NETWORK_ERRORS as error:
             raise self.failure(error) from None
+
+    async def open_socket(
+        self, url: URL, headers: Headers, protocols: list[str], most_bytes: int
+    ) -> tuple[aiohttp.ClientWebSocketResponse, Headers]:
+        """A WebSocket, and the headers that it was accepted with. Raises HandshakeRefusedError or ApiError."""
+        answered: Headers = CIMultiDict()
+
+        async def watch(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+            response = await send(request)
+            answered.extend(relayed(response.headers))
+            if response.status == 101:
+                return response
+            with closing(response):
+                if response.status < 400:  # `ws_connect` would follow a redirect to any host, credential and all
+                    raise _no_websocket(response.status)
+                raise HandshakeRefusedError(response.status, answered, await HttpAnswer(self, response, False).read())
+
+        try:
+            # `ws_connect` shows its response only to a session's middleware. The socket outlives the session.
+            async with self._session(watch) as session:
+                socket = await session.ws_connect(
+                    url, headers=headers, protocols=protocols, max_msg_size=most_bytes, proxy=self.proxy
+                )
+        except aiohttp.WSServerHandshakeError as error:
+            raise _no_websocket(error.status) from None
+        except NETWORK_ERRORS as error:
+            raise self.failure(error) from None
+        return socket, answered
 
     async def _in_time(self, request: Awaitable[aiohttp.ClientResponse]) -> aiohttp.ClientResponse:
         async with asyncio.timeout(self.timeout):

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from foldline.doors.server import Options
+from foldline.doors.server import Options, Proxy
 from foldline.engine.upstream import parse_base
 from foldline.errors import ConfigError
 from foldline.launch.codex import Codex
+from foldline.wire.clients import CHATGPT_BASE
 
 # The official SDKs read the first. LangChain prefers the second.
 _URL_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
@@ -19,8 +20,11 @@ class Client:
     upstream: str
     codex: Codex | None = None
 
-    def command_for(self, url: str) -> list[str]:
-        return self.codex.pointed_at(url) if self.codex else self.command
+    def url_at(self, proxy: Proxy) -> str:
+        return proxy.origin + CHATGPT_BASE if self.codex and self.codex.expects_chatgpt(self.upstream) else proxy.url
+
+    def command_for(self, url: str, window: int | None) -> list[str]:
+        return self.codex.pointed_at(url, window) if self.codex else self.command
 
     def variables_for(self, url: str) -> dict[str, str]:
         # Codex reads none, and the programs that it runs must not send their keys to its provider.

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from foldline.errors import ConfigError
-from foldline.wire import jsonio
+from foldline.wire import clients, jsonio
 
-CHATGPT_UPSTREAM = "https://chatgpt.com/backend-api/codex"
+CHATGPT_UPSTREAM = f"https://chatgpt.com{clients.CHATGPT_BASE}"
 _BUILT_IN_URL = "openai_base_url"
+_WINDOW = "model_context_window"
 _SYSTEM_SETTINGS = Path("/etc/codex/config.toml")
 
 
@@ -29,15 +30,32 @@ class Codex:
 
     def upstream(self) -> str | None:
         """None for an API key with no URL in the settings."""
-        return self._setting(self._url_key) or (CHATGPT_UPSTREAM if self._uses_chatgpt() else None)
+        url = self._own_url()
+        if not url and self._uses_chatgpt() is None:
+            raise ConfigError(
+                f"{self._home / 'auth.json'} shows no login: run `codex login`, or pass --upstream {CHATGPT_UPSTREAM} "
+                "for a ChatGPT login or --upstream https://api.openai.com/v1 for an API key"
+            )
+        return url or None
 
-    def pointed_at(self, url: str) -> list[str]:
-        """The override follows the user's own: a subcommand's replace those before it. Having one also keeps
+    def expects_chatgpt(self, upstream: str) -> bool:
+        """Whether Codex would take its base URL for ChatGPT's, were there no proxy."""
+        return any(url.rstrip("/").endswith(clients.CHATGPT_BASE) for url in (upstream, self._own_url()))
+
+    def pointed_at(self, url: str, window: int | None) -> list[str]:
+        """The overrides follow the user's own: a subcommand's replace those before it. Having one also keeps
         Codex from using its shared background server, which knows nothing of this proxy."""
+        overrides = ["-c", f"{self._url_key}={jsonio.dumps(url).decode()}"]
+        if (raised := clients.codex_window_for(window or 0)) and not any(_WINDOW in layer for layer in self._layers):
+            overrides += ["-c", f"{_WINDOW}={raised}"]  # Codex lowers it to the most that the model allows
         at = max((end for end, _ in self._given("-c", "--config")), default=1)
-        return [*self._command[:at], "-c", f"{self._url_key}={jsonio.dumps(url).decode()}", *self._command[at:]]
+        return [*self._command[:at], *overrides, *self._command[at:]]
 
-    def _uses_chatgpt(self) -> bool:
+    def _own_url(self) -> str:
+        return self._setting(self._url_key) or (CHATGPT_UPSTREAM if self._uses_chatgpt() else "")
+
+    def _uses_chatgpt(self) -> bool | None:
+        """None if no login shows."""
         if self._environment.get("CODEX_API_KEY") and {"exec", "e"} & {*self._arguments}:
             return False
         if login := jsonio.load_object(_read(self._home / "auth.json")):
@@ -47,10 +65,7 @@ class Codex:
             return True
         if any(map(self._environment.get, ("CODEX_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"))):
             return False
-        raise ConfigError(
-            f"{self._home / 'auth.json'} shows no login: run `codex login`, or pass --upstream {CHATGPT_UPSTREAM} "
-            "for a ChatGPT login or --upstream https://api.openai.com/v1 for an API key"
-        )
+        return None
 
     def _setting(self, key: str) -> str:
         found: Iterator[object] = (reduce(_member, key.split("."), layer) for layer in self._layers)

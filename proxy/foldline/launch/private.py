@@ -39,7 +39,7 @@ def run_behind(client: Client, options: Options, *, intercept: bool, quiet: bool
 
 async def _run(client: Client, options: Options, intercept: bool) -> int:
     async with _door(client, options, intercept) as (url, variables):
-        return await child.run(client.command_for(url), variables)
+        return await child.run(client.command_for(url, options.window), variables)
 
 
 @asynccontextmanager
@@ -52,7 +52,7 @@ async def _door(client: Client, options: Options, intercept: bool) -> AsyncItera
             yield options.upstream, door.variables
     else:
         async with serving(options) as proxy:
-            yield proxy.url, client.variables_for(proxy.url) | _direct_to_loopback()
+            yield client.url_at(proxy), client.variables_for(proxy.url) | _direct_to_loopback()
 
 
 def _direct_to_loopback() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What known clients put in a conversation, and what they do by themselves."""
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -23,6 +24,7 @@ CLIENT_SUMMARY = re.compile(
 )
 
 REASONING_COUNTED = {"x-reasoning-included": "true"}  # stops Codex from adding its own estimate of folded reasoning
+CHATGPT_BASE = "/backend-api/codex"  # Codex uses ChatGPT's own features only under a base URL that ends so
 _CODEX_WINDOW, _CODEX_LARGE_WINDOW = 272_000, 500_000  # from Codex's own catalogue of models
 _CODEX_LARGE_MODELS = ("gpt-6.1-sol", "gpt-6.1-terra", "gpt-6.2-sol")
 _LABEL_HEADERS = ("x-foldline-conversation", "thread-id")
@@ -44,6 +46,12 @@ def own_limit(headers: Mapping[str, str], model: str) -> int | None:
         return None
     window = _CODEX_LARGE_WINDOW if model.startswith(_CODEX_LARGE_MODELS) else _CODEX_WINDOW
     return window * 9 // 10
+
+
+def codex_window_for(limit: int) -> int | None:
+    """The window to tell Codex of, so that it won't compact below `limit`. None if it wouldn't with any model."""
+    window = math.ceil(limit * 10 / 9)
+    return window if window > _CODEX_WINDOW else None
 
 
 def asks_own_summary(headers: Mapping[str, str]) -> bool:

@@ -61,7 +61,8 @@ def cause_of(status: int, error: Json) -> str:
 
 
 def error_object(error: ApiError) -> Json:
-    kinds = {429: "insufficient_quota", 403: "permission_error"}
+    # Clients stop for good at a spent quota, and wait out any other 429.
+    kinds = {429: error.code if error.code == "insufficient_quota" else "rate_limit_error", 403: "permission_error"}
     kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
     return {"message": error.message, "type": kind, "param": error.param, "code": error.code}
 
