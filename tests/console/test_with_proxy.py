@@ -151,7 +151,7 @@ async def test_forget_leaves_no_byte_while_a_proxy_runs(serve, agent, cli, store
     assert forgotten.code == 0, forgotten.stderr
     await other.step()
     assert len(await cli.json("list")) == 1
-    assert len((await cli.json("usage"))["rows"]) == (1 if whole_account else 2)
+    assert len((await cli.json("usage"))["rows"]) == 2
     assert (await cli.json("verify"))["ok"]
     store.close()  # reading a database's file would drop this process's locks on it
     on_disk = b"".join(path.read_bytes() for path in cli.path.parent.glob("store.db*"))

@@ -42,6 +42,7 @@ def everything(id, *, root=None, parent="", account="acct", expires_at=4e9):
         event(f"{id}-event", **owner),
         link(f"{id}-link", segment=f"{id}-segment", **owner),
         output_item(f"{id}-item", link=f"{id}-link", **owner),
+        output_item(f"{id}-held", **owner),
         splice(digest(id), **owner),
         draft(f"{id}-recipe", expires_at=4e9, **owner),
         order(f"{id}-order", conversation=id),

@@ -8,7 +8,7 @@ import pytest
 
 from foldline.errors import StoreError
 from foldline.store import open_store
-from foldline.store.tables import TABLE_OF
+from foldline.store.tables import CONVERSATIONS, HELD, OWNED, SEGMENTS
 from foldline.store.writes import TOTALS
 from tests.store.samples import (
     checkpoint,
@@ -28,7 +28,8 @@ MANY = [digest(number) for number in range(50_000)]
 
 
 def test_every_field_of_every_record_comes_back(store):
-    for record, table in TABLE_OF.items():
+    for table in dict.fromkeys((SEGMENTS, CONVERSATIONS, *OWNED)):
+        record = table.record
         values = {
             field.name: {str: f"é{n}", int: 2**40 + n, float: 1.8e9 + n / 7, bytes: bytes([0, 255, n]), bool: True}[
                 field.type
@@ -36,6 +37,9 @@ def test_every_field_of_every_record_comes_back(store):
             for n, field in enumerate(fields(record))
             if table.name != "conversations" or field.name not in TOTALS
         }
+        values |= {name: "é0" for name in ("parent", "segment", "previous") if name in values}  # rows that exist
+        if table is HELD:
+            values["link"] = ""
         store.commit([record(**values)])
         assert repr(table.select(store.database, "TRUE")) == repr([record(**values)])
 
@@ -57,7 +61,7 @@ def test_totals_follow_turns_and_events_once(store):
     store.commit(batch)
     store.commit(batch)
     assert [getattr(store.conversation("c"), name) for name in TOTALS] == [1, 3, 41, 30, 5, 77, 60]
-    assert store.lineage_tokens("c") == store.account_tokens("acct", 0) == 123
+    assert store.lineage_tokens("c") == store.account_tokens("acct", "acct", 0) == 123
 
 
 def test_a_conversation_only_moves_forward(store):
@@ -81,8 +85,8 @@ def test_usage_is_counted_by_lineage_and_by_hour(store):
     store.commit([turn("1", at=3599, input_tokens=1), turn("2", at=3600, conversation="fork", output_tokens=10)])
     store.commit([turn("3", at=7200, conversation="other", root="other", input_tokens=100)])
     assert [store.lineage_tokens(root) for root in ("c", "other", "none")] == [11, 100, 0]
-    assert [store.account_tokens("acct", since) for since in (0, 3600, 7200, 10800)] == [111, 110, 100, 0]
-    assert store.account_tokens("stranger", 0) == 0
+    assert [store.account_tokens("acct", "acct", since) for since in (0, 3600, 7200, 10800)] == [111, 110, 100, 0]
+    assert store.account_tokens("stranger", "stranger", 0) == 0
 
 
 @pytest.mark.parametrize("place", [0, 31, 32, 49_998])
@@ -105,7 +109,7 @@ def test_strangers_and_empty_histories_find_nothing(store):
         assert store.find_checkpoint(tenant, digests, None) is None
         assert store.find_segment(root, digests) is None
         assert store.splices(tenant, digests) == []
-    store.delete_link("x", "r")
+    store.delete_response("x", "r")
     assert (store.link("x", "r"), store.links_holding("x", ["i"])) == (None, [])
     assert store.links_holding("acct", ["i"]) == [link("r")]
 
@@ -126,11 +130,12 @@ def test_a_chain_of_segments_is_whole_or_absent(store):
 
 
 def test_links_are_replaced_found_by_item_and_deleted(store):
-    store.commit([link("r1"), link("r2"), *[output_item(f"i{n}", link=f"r{1 + n % 2}") for n in range(100)]])
+    store.commit([conversation("c"), link("r1"), link("r2")])
+    store.commit(output_item(f"i{n}", link=f"r{1 + n % 2}") for n in range(100))
     store.commit([link("r1", output=b"[1]")])
     holding = store.links_holding("acct", (f"i{n}" for n in range(200)))
     assert sorted((found.id, found.output) for found in holding) == [("r1", b"[1]"), ("r2", b"[]")]
-    store.delete_link("acct", "r1")
+    store.delete_response("acct", "r1")
     assert store.link("acct", "r1") is None
     assert store.database.rows("SELECT DISTINCT link FROM output_items") == [("r2",)]
 
@@ -180,7 +185,7 @@ def test_rivals_agree_on_one_lease_one_order_and_the_totals(store, location):
     with ThreadPoolExecutor(8) as pool:
         owners, taken, forgets = zip(*pool.map(rival, range(8)), strict=True)
     assert (len(set(owners)), sum(taken), sum(forgets)) == (1, 1, 0)
-    assert store.lineage_tokens("c") == store.account_tokens("acct", 0) == 160
+    assert store.lineage_tokens("c") == store.account_tokens("acct", "acct", 0) == 160
     assert [pending.id for pending in store.orders()] == ["f"]
 
 

@@ -53,9 +53,9 @@ def test_processes_that_start_together_share_one_secret(location):
 def test_a_migration_keeps_data_and_an_older_program_refuses_the_result(store, location, monkeypatch):
     store.commit([conversation("c")])
     with monkeypatch.context() as patch:
-        patch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, "CREATE TABLE later (x TEXT); NONSENSE"])
+        patch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, ["CREATE TABLE later (x TEXT); NONSENSE"]])
         refusal(location)
-        schema.MIGRATIONS[-1] = "CREATE TABLE later (x TEXT)"  # succeeds only if the failure left nothing
+        schema.MIGRATIONS[-1] = ["CREATE TABLE later (x TEXT)"]  # succeeds only if the failure left nothing
         with closing(open_store(location)) as newer:
             assert (newer.secret, newer.conversation("c")) == (store.secret, conversation("c"))
     assert "upgrade" in refusal(location)

@@ -47,17 +47,22 @@ def forget(
         str | None, typer.Argument(help="The start of its id, or its label.", autocompletion=complete_conversation)
     ] = None,
     account: AccountOption = None,
+    usage: Annotated[
+        bool, typer.Option("--usage", help="With --account, erase its usage too, which resets its quota.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask.")] = False,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Erase a conversation with its forks, or all that an account has."""
+    """Erase a conversation with its forks, or all of an account's conversations."""
     from foldline.console import lookup, terminal
     from foldline.console.wording import counted
     from foldline.store import erasure, queries
 
     if (conversation is None) == (account is None):
         raise ConfigError("name a conversation or give --account, but not both")
+    if usage and account is None:
+        raise ConfigError("usage is kept by account, so --usage needs --account")
     with existing_store(store) as opened:
         database = opened.database
         target = None if conversation is None else lookup.conversation(opened, conversation)
@@ -66,22 +71,23 @@ def forget(
         if not yes and target:
             _confirm(f"conversation {target.id}" + f" and {counted(count - 1, 'fork')}" * (count > 1))
         elif not yes:
-            _confirm(f"account {', '.join(accounts)}, with its usage and {counted(count, 'conversation')}")
+            _confirm(f"{counted(count, 'conversation')}{' and the usage' * usage} of account {', '.join(accounts)}")
         with terminal.progress() as progress:
             task = progress.add_task("Erasing", total=count)
-            _order(opened, "forget")
+            if accounts:
+                time.sleep(_NOTICE_SECONDS)  # for conversations so new that no proxy has written them yet
             erased = erasure.forget_conversation(database, target) if target else 0
-            for batch in (batch for each in accounts for batch in erasure.forget_account(database, each)):
+            for batch in (batch for each in accounts for batch in erasure.forget_account(database, each, usage=usage)):
                 erased += batch
                 progress.update(task, completed=erased)
-            _order(opened, "forget")  # again, for what a proxy has read since the first
+            time.sleep(_NOTICE_SECONDS)  # for the proxies to drop their caches
             progress.remove_task(task)
             progress.add_task("Rewriting the file", total=None)
             _scrub(opened)
     if json:
         terminal.print_json({"conversations": erased, "accounts": accounts})
     else:
-        terminal.say(f"Erased {counted(erased, 'conversation')}{', and the usage' * bool(accounts)}.")
+        terminal.say(f"Erased {counted(erased, 'conversation')}{', and the usage' * usage}.")
 
 
 def verify(
@@ -113,7 +119,7 @@ def verify(
     raise typer.Exit(bool(faults))
 
 
-def _order(store: "Store", action: str, conversation: str = "") -> None:
+def _order(store: "Store", action: str, conversation: str) -> None:
     """Returns once the running proxies have seen it."""
     from foldline.store.records import Order
 

@@ -141,7 +141,7 @@ async def check_quota(services: Services, quota: Quota, account: str, root: str 
         used = await ledger.read(ledger.store.lineage_tokens, root)
         _refuse_past(used, quota.conversation, "This conversation, with its forks,")
     if quota.account is not None:
-        used = await ledger.read(ledger.store.account_tokens, account, _period_start(quota.period))
+        used = await ledger.read(ledger.store.account_tokens, account, account, _period_start(quota.period))
         _refuse_past(used, quota.account, "This account", quota.period)
 
 

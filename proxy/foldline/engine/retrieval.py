@@ -83,7 +83,7 @@ def round_ids(link: Link) -> list[str]:
 
 async def delete(services: Services, caller: Caller, link: Link) -> None:
     """The client has deleted a response, so its other rounds go too."""
-    await services.ledger.change(services.ledger.store.delete_link, link.account, link.id)
+    await services.ledger.change(services.ledger.store.delete_response, link.account, link.id)
     for other in set(round_ids(link)) - {link.id}:
         url = services.upstream.url(response_path(other), caller.query)
         await (await services.upstream.call("DELETE", url, caller.headers, None, streams=False)).close()

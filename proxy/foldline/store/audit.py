@@ -5,6 +5,7 @@ from typing import Any
 
 from foldline.errors import StoreError
 from foldline.store.database import Database, Reader, Row
+from foldline.store.records import LOST_SEGMENT
 from foldline.store.tables import DRAFTS, ORDERS, OWNED, Table
 from foldline.store.writes import COMPACTED
 from foldline.wire import jsonio
@@ -79,7 +80,7 @@ def _blob_fault(table: Table[Any], record: object, checksum: int) -> str:
 def _references(reader: Reader) -> Iterator[str]:
     owners = [(table.name, "conversation", "conversations") for table in OWNED if table not in (DRAFTS, ORDERS)]
     for table, column, target in _REFERENCES + owners:
-        dangling = f"""SELECT {column}, COUNT(*) FROM {table} source WHERE {column} <> ''
+        dangling = f"""SELECT {column}, COUNT(*) FROM {table} source WHERE {column} NOT IN ('', '{LOST_SEGMENT}')
             AND NOT EXISTS (SELECT 1 FROM {target} target WHERE target.id = source.{column}) GROUP BY 1 ORDER BY 1"""
         for missing, count in reader.rows(dangling):
             yield f"{target} {missing}: missing, but it is the {column} of {count} in {table}"

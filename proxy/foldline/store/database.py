@@ -8,12 +8,15 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from foldline.errors import StoreError
 from foldline.wire.jsonio import printable
 
 Row = tuple[Any, ...]
+T = TypeVar("T")
+
+_FIRST_BATCH, _LARGEST_BATCH = 32, 2_048
 
 
 class Reader(Protocol):
@@ -59,6 +62,14 @@ class Database(ABC):
     @abstractmethod
     def lock(self, transaction: "Transaction", key: str) -> None:
         """Makes other writers that name `key` wait for the end of `transaction`."""
+
+    @abstractmethod
+    def lock_shared(self, transaction: "Transaction", keys: Sequence[str]) -> None:
+        """Waits for, and then holds up, only those that `lock` one of `keys`."""
+
+    @abstractmethod
+    def lift_timeouts(self, transaction: "Transaction") -> None:
+        """Lets `transaction` take as long as it needs."""
 
     @abstractmethod
     def shrink(self) -> None:
@@ -156,6 +167,14 @@ class Transaction:
 
     def among(self, column: str, values: Sequence[object]) -> tuple[str, Sequence[object]]:
         return self.database.among(column, values)
+
+
+def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    """As many as one statement may bind. Small at first, because a match is nearly always among the newest few."""
+    start, size = 0, _FIRST_BATCH
+    while start < len(values):
+        yield values[start : start + size]
+        start, size = start + size, min(size * 8, _LARGEST_BATCH)
 
 
 def _fetch(cursor: Any) -> list[Row]:

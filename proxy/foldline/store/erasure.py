@@ -4,18 +4,21 @@ Retention takes a lineage whole or not at all, because its forks share segments 
 part of one, and leaves the rest sound. Both work in short transactions, so a running proxy's writes get their turn.
 """
 
+import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from foldline.store import tombstones
 from foldline.store.database import Database, Transaction
 from foldline.store.queries import with_forks
-from foldline.store.records import Conversation
-from foldline.store.tables import OWNED
+from foldline.store.records import Conversation, Order
+from foldline.store.tables import ORDERS
 
 DAY = 86_400
-_USAGE_SECONDS, _ORDER_SECONDS, _FORGET_ORDER_SECONDS = 400 * DAY, 7 * DAY, 300
+_USAGE_SECONDS, _ORDER_SECONDS, _NOTICE_SECONDS = 400 * DAY, 7 * DAY, 300
 _BATCH_LINEAGES, _BATCH_SECONDS = 2_000, 0.25
 _PAUSE_SECONDS = 0.11  # a writer that SQLite has kept waiting looks again every 0.1 s
+IS_NOTICE = "action IN ('forget', 'drop')"  # an order that every proxy sees, and none takes
 _LAPSED = """SELECT root FROM conversations c WHERE expires_at <= ?
     AND NOT EXISTS (SELECT 1 FROM conversations kin WHERE kin.root = c.root AND kin.expires_at > ?) LIMIT ?"""
 
@@ -24,52 +27,79 @@ def expire(database: Database, now: float) -> int:
     """Returns how many lineages it erased."""
 
     def erase_if_lapsed(transaction: Transaction, root: str) -> int:
-        members = _lock_lineage(transaction, root)
+        members = lock_lineage(transaction, root)
         if not members or max(members.values()) > now:  # a request may have come since
             return 0
-        _erase(transaction, members)
+        for member in members:
+            tombstones.delete_conversation(transaction, member)
         return 1
 
     erased = sum(_in_batches(database, erase_if_lapsed, _LAPSED, now, now))
     database.run("DELETE FROM drafts WHERE expires_at <= ?", now)
     database.run("DELETE FROM usage WHERE hour < ?", int(now - _USAGE_SECONDS))
-    database.run(
-        "DELETE FROM orders WHERE created_at < ? OR (action = 'forget' AND created_at < ?)",
-        now - _ORDER_SECONDS,
-        now - _FORGET_ORDER_SECONDS,
-    )
+    for table in ("tombstones", "erased_turns"):
+        database.run(f"DELETE FROM {table} WHERE created_at < ?", now - _USAGE_SECONDS)
+    lapsed = f"DELETE FROM orders WHERE created_at < ? OR ({IS_NOTICE} AND created_at < ?)"
+    database.run(lapsed, now - _ORDER_SECONDS, now - _NOTICE_SECONDS)
     database.shrink()
     return erased
 
 
 def forget_conversation(database: Database, conversation: Conversation) -> int:
-    """Erases it and its forks, and returns how many they were. Its account's usage stays, so that quotas hold."""
+    """Erases it and its forks, and returns how many they were. What they spent stays counted, so that quotas hold."""
+    account, root = conversation.account, conversation.root
     with database.transaction() as transaction:
-        members = _lock_lineage(transaction, conversation.root)
+        tombstones.lock_for_erasing(transaction, account)
+        announce(transaction, "forget")
+        if conversation.id == root:
+            _forget_drafts(transaction, "root = ?", root)
+            return _forget_lineage(transaction, account, root)
+        members = lock_lineage(transaction, root)
         doomed = with_forks(transaction, conversation)
-        survivors = members.keys() - doomed
-        _hand_over_segments(transaction, survivors, doomed)
-        _erase(transaction, doomed)
-        for survivor in survivors:
-            transaction.run(
-                """UPDATE checkpoints SET previous = '' WHERE conversation = ? AND previous <> ''
-                AND NOT EXISTS (SELECT 1 FROM checkpoints earlier WHERE earlier.id = checkpoints.previous)""",
-                survivor,
-            )
+        _hand_over_segments(transaction, members.keys() - doomed, doomed)
+        for id in doomed:
+            tombstones.replace_conversation(transaction, id, account, root)
+        detach_checkpoints(transaction, root)
     return len(doomed)
 
 
-def forget_account(database: Database, account: str) -> Iterator[int]:
-    """Erases all that the account has, its usage included. Yields how many conversations each batch held."""
+def forget_account(database: Database, account: str, *, usage: bool = False) -> Iterator[int]:
+    """Erases all of the account's content, and its usage if asked. Yields how many conversations each batch held."""
 
     def erase_lineage(transaction: Transaction, root: str) -> int:
-        members = _lock_lineage(transaction, root)
-        _erase(transaction, members)
-        return len(members)
+        tombstones.lock_for_erasing(transaction, account)
+        return _forget_lineage(transaction, account, root)
 
     yield from _in_batches(database, erase_lineage, "SELECT root FROM conversations WHERE account = ? LIMIT ?", account)
-    for table in ("drafts", "usage"):
-        database.run(f"DELETE FROM {table} WHERE account = ?", account)
+    with database.transaction() as transaction:
+        tombstones.lock_for_erasing(transaction, account)
+        _forget_drafts(transaction, "account = ?", account)
+        if usage:
+            transaction.run("DELETE FROM usage WHERE account = ?", account)
+            transaction.run("DELETE FROM erased_turns WHERE account = ?", account)
+        announce(transaction, "forget")
+
+
+def announce(transaction: Transaction, action: str, root: str = "") -> None:
+    """Tells every proxy to drop caches. They all read every order several times a second, so it leaves few."""
+    transaction.run("DELETE FROM orders WHERE action = ? AND conversation = ?", action, root)
+    transaction.run(ORDERS.insert, *ORDERS.row(Order(secrets.token_hex(8), action, root, time.time())))
+
+
+def lock_lineage(transaction: Transaction, root: str) -> dict[str, float]:
+    """When each member expires."""
+    select = f"SELECT id, expires_at FROM conversations WHERE root = ? ORDER BY id{transaction.database.for_update}"
+    return dict(transaction.rows(select, root))
+
+
+def detach_checkpoints(transaction: Transaction, root: str) -> None:
+    """From those before them that have gone."""
+    transaction.run(
+        """UPDATE checkpoints SET previous = ''
+        WHERE conversation IN (SELECT id FROM conversations WHERE root = ?) AND previous <> ''
+        AND NOT EXISTS (SELECT 1 FROM checkpoints earlier WHERE earlier.id = checkpoints.previous)""",
+        root,
+    )
 
 
 def _in_batches(
@@ -88,17 +118,19 @@ def _in_batches(
         time.sleep(_PAUSE_SECONDS)
 
 
-def _lock_lineage(transaction: Transaction, root: str) -> dict[str, float]:
-    """When each member expires."""
-    select = f"SELECT id, expires_at FROM conversations WHERE root = ? ORDER BY id{transaction.database.for_update}"
-    return dict(transaction.rows(select, root))
+def _forget_lineage(transaction: Transaction, account: str, root: str) -> int:
+    members = lock_lineage(transaction, root)
+    for member in members:
+        tombstones.replace_conversation(transaction, member, account, root)
+    return len(members)
 
 
-def _erase(transaction: Transaction, conversations: Iterable[str]) -> None:
-    for conversation in conversations:
-        transaction.run("DELETE FROM conversations WHERE id = ?", conversation)
-        for table in OWNED:
-            transaction.run(f"DELETE FROM {table.name} WHERE conversation = ?", conversation)
+def _forget_drafts(transaction: Transaction, where: str, value: str) -> None:
+    """A conversation whose first request is still waiting for a summary has no row but its lease."""
+    select = f"""SELECT DISTINCT conversation, account, root FROM drafts
+        WHERE {where} AND NOT EXISTS (SELECT 1 FROM conversations WHERE id = drafts.conversation)"""
+    for id, account, root in transaction.rows(select, value):
+        tombstones.replace_conversation(transaction, id, account, root)
 
 
 def _hand_over_segments(transaction: Transaction, survivors: Iterable[str], doomed: list[str]) -> None:

@@ -21,16 +21,14 @@ _DEFAULTS = {
     "tcp_user_timeout": 10_000,
 }
 _TIMEOUTS = "SET statement_timeout = '5s'; SET idle_in_transaction_session_timeout = '10s'; SET jit = off"
+_NO_TIMEOUTS = "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0"
 _BAD_URL = "the store's URL is not valid: write postgresql://user:password@host/database, percent-encoding the password"
 
 
 class Postgres(Database):
     errors = (psycopg.Error,)
     begin_write = "BEGIN ISOLATION LEVEL READ COMMITTED"
-    begin_snapshot = (
-        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
-        " SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0"
-    )
+    begin_snapshot = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_NO_TIMEOUTS}"
     for_update = " FOR UPDATE"
     list_tables = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
 
@@ -78,7 +76,14 @@ class Postgres(Database):
         """The database is used as its administrator made it."""
 
     def lock(self, transaction: Transaction, key: str) -> None:
-        transaction.run("SELECT pg_advisory_xact_lock(?)", zlib.crc32(printable(key).encode()))
+        transaction.run("SELECT pg_advisory_xact_lock(?)", _lock_number(key))
+
+    def lock_shared(self, transaction: Transaction, keys: Sequence[str]) -> None:
+        numbers = sorted(map(_lock_number, keys))
+        transaction.run("SELECT pg_advisory_xact_lock_shared(key) FROM unnest(?::bigint[]) AS key", numbers)
+
+    def lift_timeouts(self, transaction: Transaction) -> None:
+        transaction.run(_NO_TIMEOUTS)
 
     def shrink(self) -> None:
         """Autovacuum does this."""
@@ -92,3 +97,7 @@ class Postgres(Database):
             " WHERE NOT i.indisvalid AND pg_table_is_visible(c.oid)"
         )
         return [f"index {name} is not valid" for (name,) in self.rows(invalid)]
+
+
+def _lock_number(key: str) -> int:
+    return zlib.crc32(printable(key).encode())

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
 from foldline.store.database import Reader
-from foldline.store.records import Checkpoint, Conversation, Event, Link, Segment, Turn
+from foldline.store.records import LOST_SEGMENT, Checkpoint, Conversation, Event, Link, Segment, Turn
 from foldline.store.tables import CONVERSATIONS, EVENTS, LINKS, SEGMENTS, TURNS
 from foldline.store.writes import USAGE, hour_of
 
@@ -155,7 +155,8 @@ def turns_after(reader: Reader, conversation: str, digest: bytes, at: float) -> 
 
 def latest_link(reader: Reader, conversation: str) -> Link | None:
     """Of those whose history was archived."""
-    return LINKS.first(reader, "conversation = ? AND segment <> '' ORDER BY created_at DESC", conversation)
+    archived = "conversation = ? AND segment NOT IN ('', ?) ORDER BY created_at DESC"
+    return LINKS.first(reader, archived, conversation, LOST_SEGMENT)
 
 
 def latest_segment(reader: Reader, conversation: str) -> Segment | None:

@@ -6,6 +6,8 @@ Times are seconds since the epoch. A *lineage* is a conversation with all its fo
 
 from dataclasses import dataclass
 
+LOST_SEGMENT = "lost"  # the segment of a link whose history had gone by the time that it was written
+
 
 @dataclass(slots=True)
 class Conversation:
@@ -53,6 +55,7 @@ class Turn:
     cached_tokens: int = 0
     output_tokens: int = 0
     shadow: bool = False
+    payer: str = ""  # a hash of the credential alone, without project headers; empty means the account
 
 
 @dataclass(slots=True)
@@ -144,7 +147,10 @@ class Link:
 
 @dataclass(slots=True)
 class OutputItem:
-    """Which link's output holds an item, so that a reference to it can be resolved."""
+    """Which link's output holds an item, so that a reference to it can be resolved.
+
+    With no link, `id` names a conversation that the upstream holds, and the record ties that to this one.
+    """
 
     id: str
     account: str
@@ -184,8 +190,8 @@ class Order:
     """An operator's word to the running proxies."""
 
     id: str
-    action: str  # "now", "reset" or "forget"
-    conversation: str  # empty for "forget", which names nothing that was erased
+    action: str  # "now" and "reset" are for one proxy to take; "forget" and "drop" are for all to see
+    conversation: str  # empty for "forget"; for "drop", the root of the lineage to drop from caches
     created_at: float
 
 

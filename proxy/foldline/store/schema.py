@@ -6,9 +6,14 @@ A database that is someone else's, or newer than this code, is refused before an
 """
 
 import secrets
+import zlib
+from collections.abc import Callable
+
+import structlog
 
 from foldline.errors import StoreError
-from foldline.store.database import Database, Reader
+from foldline.store.database import Database, Reader, Transaction
+from foldline.wire import jsonio
 
 _FIRST = """
 CREATE TABLE foldline (version BIGINT, secret BLOB);
@@ -78,7 +83,73 @@ CREATE TABLE usage (
 CREATE INDEX usage_by_hour ON usage (hour)
 """
 
-MIGRATIONS = [_FIRST]
+_SECOND = """
+CREATE TABLE tombstones (
+    id TEXT, account TEXT, conversation TEXT, root TEXT, created_at DOUBLE PRECISION, PRIMARY KEY (id, account));
+CREATE INDEX tombstones_by_age ON tombstones (created_at);
+
+CREATE TABLE erased_turns (id TEXT PRIMARY KEY, account TEXT, root TEXT, tokens BIGINT, created_at DOUBLE PRECISION);
+CREATE INDEX erased_turns_by_root ON erased_turns (root, tokens);
+CREATE INDEX erased_turns_by_age ON erased_turns (created_at);
+
+CREATE TABLE held (
+    id TEXT, account TEXT, conversation TEXT, root TEXT, link TEXT, PRIMARY KEY (id, account, conversation));
+CREATE INDEX held_by_conversation ON held (conversation);
+
+ALTER TABLE splices ADD COLUMN segment TEXT DEFAULT '';
+ALTER TABLE turns ADD COLUMN payer TEXT DEFAULT '';
+
+CREATE TABLE paid_usage (
+    account TEXT, hour BIGINT, model TEXT, account_name TEXT, turns BIGINT, input_tokens BIGINT, cached_tokens BIGINT,
+    output_tokens BIGINT, own_tokens BIGINT, saved_tokens BIGINT, shadow_tokens BIGINT, payer TEXT,
+    PRIMARY KEY (account, hour, model, payer));
+INSERT INTO paid_usage SELECT *, account FROM usage;
+DROP TABLE usage;
+ALTER TABLE paid_usage RENAME TO usage;
+CREATE INDEX usage_by_hour ON usage (hour);
+CREATE INDEX usage_by_payer ON usage (payer, hour)
+"""
+
+
+def _remove_mcp_credentials(transaction: Transaction) -> bool:
+    """Format 1 kept a request's tools whole. A damaged row loses its credentials too, and stays damaged."""
+    changed = False
+    for (id,) in transaction.rows("SELECT id FROM checkpoints"):
+        [(context,)] = transaction.rows("SELECT turn_context FROM checkpoints WHERE id = ?", id)
+        if not isinstance(context, bytes) or (cleaned := _without_mcp_credentials(context)) is None:
+            continue
+        select = "SELECT checksum, replacement, summary, memory FROM checkpoints WHERE id = ?"
+        [(checksum, *blobs)] = transaction.rows(select, id)
+        before = zlib.crc32(b"".join(blob for blob in blobs if isinstance(blob, bytes)))
+        if zlib.crc32(context, before) == checksum:
+            checksum = zlib.crc32(cleaned, before)
+        transaction.run("UPDATE checkpoints SET turn_context = ?, checksum = ? WHERE id = ?", cleaned, checksum, id)
+        changed = True
+    return changed
+
+
+def _without_mcp_credentials(context: bytes) -> bytes | None:
+    """None if it has none. Leading items may declare tools too, so it looks at every depth."""
+    try:
+        value = jsonio.loads(context)
+    except (ValueError, RecursionError):
+        return None
+    waiting, found = [value], False
+    while waiting:
+        if isinstance(part := waiting.pop(), list):
+            waiting += part
+        elif isinstance(part, dict):
+            if part.get("type") == "mcp":
+                for name in part.keys() & {"authorization", "headers"}:
+                    del part[name]
+                    found = True
+            waiting += part.values()
+    return jsonio.dumps(value) if found else None
+
+
+# A step is SQL, or a function that says whether it removed something of which no trace should remain.
+Step = str | Callable[[Transaction], bool]
+MIGRATIONS: list[list[Step]] = [[_FIRST], [_SECOND, _remove_mcp_credentials]]
 
 
 def migrate(database: Database, *, create: bool) -> bytes:
@@ -91,16 +162,29 @@ def migrate(database: Database, *, create: bool) -> bytes:
             raise StoreError("it is empty; `foldline serve` sets it up")
         database.prepare()
     with database.transaction() as transaction:
+        database.lift_timeouts(transaction)
         database.lock(transaction, "schema")
         version = _version(database, transaction)
-        for migration in MIGRATIONS[version:]:
-            for ddl in migration.split(";"):
-                transaction.run(database.definition(ddl))
+        removed = [_apply(transaction, step) for migration in MIGRATIONS[version:] for step in migration]
         if not version:
             transaction.run("INSERT INTO foldline VALUES (0, ?)", secrets.token_bytes(32))
         # Even where it changes nothing, this proves that the store can be written.
         transaction.run("UPDATE foldline SET version = ? WHERE version < ?", len(MIGRATIONS), len(MIGRATIONS))
-        return _secret(transaction)
+        secret = _secret(transaction)
+    if any(removed):
+        try:
+            database.scrub()
+        except StoreError as error:
+            structlog.get_logger().warning("store_not_scrubbed", cause=str(error), hint="run foldline verify --scrub")
+    return secret
+
+
+def _apply(transaction: Transaction, step: Step) -> bool:
+    if callable(step):
+        return step(transaction)
+    for ddl in step.split(";"):
+        transaction.run(transaction.database.definition(ddl))
+    return False
 
 
 def _secret(reader: Reader) -> bytes:

@@ -68,6 +68,12 @@ class Sqlite(Database):
     def lock(self, transaction: Transaction, key: str) -> None:
         """There is only ever one writer."""
 
+    def lock_shared(self, transaction: Transaction, keys: Sequence[str]) -> None:
+        """There is only ever one writer."""
+
+    def lift_timeouts(self, transaction: Transaction) -> None:
+        """A transaction that has begun has none."""
+
     def shrink(self) -> None:
         for _ in range(0, self.rows("PRAGMA freelist_count")[0][0], _SHRINK_PAGES):
             self._script(f"PRAGMA incremental_vacuum({_SHRINK_PAGES})")

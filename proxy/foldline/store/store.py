@@ -5,22 +5,19 @@ match on the earliest of them wins.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from platformdirs import user_data_path
 
 from foldline.errors import ConfigError, StoreError
-from foldline.store import erasure, schema, writes
-from foldline.store.database import Database
+from foldline.store import deletion, erasure, late, schema, tombstones, writes
+from foldline.store.database import Database, batches
 from foldline.store.records import Checkpoint, Conversation, Draft, Link, Order, Record, Segment, Splice, Turn
 from foldline.store.sqlite import Sqlite
 from foldline.store.tables import CHECKPOINTS, CONVERSATIONS, DRAFTS, LINKS, ORDERS, SEGMENTS, SPLICES, TURNS
 
-T = TypeVar("T")
-
-_FIRST_BATCH, _LARGEST_BATCH = 32, 2_048
+_SPENT = "COALESCE(SUM(input_tokens + output_tokens + own_tokens), 0)"
 # UNION, not UNION ALL, so that a damaged store's cycle ends.
 _CHAIN = """WITH RECURSIVE chain (id, parent) AS (
     SELECT id, parent FROM segments WHERE id = ?
@@ -33,13 +30,20 @@ class Store:
         self.database, self.secret = database, secret
 
     def commit(self, records: Iterable[Record]) -> None:
-        """Writes all or none. Writing the same records again changes nothing."""
+        """Writes all or none. Writing the same records again changes nothing.
+
+        Of an erased conversation's records it keeps only what its turns spent, and tombstones.
+        """
         if batch := list(records):
             with self.database.transaction() as transaction:
                 writes.write(transaction, batch)
 
     def conversation(self, id: str) -> Conversation | None:
         return CONVERSATIONS.first(self.database, "id = ?", id)
+
+    def erased_conversation(self, account: str, ids: Sequence[str]) -> Conversation | None:
+        """The bare conversation, if any of `ids` names one that was erased, its response or its held conversation."""
+        return tombstones.conversation_of(self.database, account, ids)
 
     def find_turn(self, account: str, digests: Sequence[bytes]) -> Turn | None:
         found = self._earliest("turns WHERE digest = column1 AND account = ? ORDER BY at DESC", digests, account)
@@ -79,18 +83,17 @@ class Store:
         """Only for a caller whom the upstream has already shown that response."""
         return LINKS.first(self.database, "id = ?", id)
 
-    def delete_link(self, account: str, id: str) -> None:
-        with self.database.transaction() as transaction:
-            transaction.run(
-                """DELETE FROM output_items WHERE link = ? AND account = ?
-                AND conversation = (SELECT conversation FROM links WHERE id = ? AND account = ?)""",
-                *(id, account) * 2,
-            )
-            transaction.run("DELETE FROM links WHERE id = ? AND account = ?", id, account)
+    def delete_response(self, account: str, id: str) -> str:
+        """Deletes it with all content that no other response builds on. Returns its lineage's root, if it has one."""
+        return deletion.delete_response(self.database, account, id)
+
+    def delete_held(self, account: str, upstream_conversation_id: str) -> list[str]:
+        """Deletes all content of the lineages that are tied to it, and returns their roots."""
+        return deletion.delete_held(self.database, account, upstream_conversation_id)
 
     def links_holding(self, account: str, item_ids: Iterable[str]) -> list[Link]:
         found = {}
-        for batch in _batches(list(item_ids)):
+        for batch in batches(list(item_ids)):
             among, values = self.database.among("id", batch)
             holds = f"account = ? AND id IN (SELECT link FROM output_items WHERE account = ? AND {among})"
             found.update({link.id: link for link in LINKS.select(self.database, holds, account, account, *values)})
@@ -98,7 +101,7 @@ class Store:
 
     def splices(self, tenant: str, digests: Sequence[bytes]) -> list[Splice]:
         found = []
-        for batch in _batches(list(dict.fromkeys(digests))):
+        for batch in batches(list(dict.fromkeys(digests))):
             among, values = self.database.among("digest", batch)
             found += SPLICES.select(self.database, f"tenant = ? AND {among}", tenant, *values)
         return found
@@ -106,6 +109,8 @@ class Store:
     def claim_draft(self, draft: Draft, digests: Sequence[bytes], now: float) -> Draft:
         """A live draft of the same recipe that serves this history, or else `draft`, which now holds the lease."""
         with self.database.transaction() as transaction:
+            if not late.without_erased(transaction, [draft])[0]:
+                return draft
             self.database.lock(transaction, draft.recipe)
             live = "SELECT fold FROM drafts WHERE recipe = ? AND expires_at > ?"
             folds = {fold for (fold,) in transaction.rows(live, draft.recipe, now)}
@@ -120,18 +125,23 @@ class Store:
         self.database.run(mine, draft.recipe, draft.fold, draft.owner)
 
     def lineage_tokens(self, root: str) -> int:
-        return self._spent("conversations WHERE root = ?", root)
+        """Its erased conversations count too."""
+        kept = f"SELECT {_SPENT} FROM conversations WHERE root = ?"
+        erased = "SELECT COALESCE(SUM(tokens), 0) FROM erased_turns WHERE root = ?"
+        return int(self.database.rows(f"SELECT ({kept}) + ({erased})", root, root)[0][0])
 
-    def account_tokens(self, account: str, since: float) -> int:
-        """From the start of the hour that holds `since`."""
-        return self._spent("usage WHERE account = ? AND hour >= ?", account, writes.hour_of(since))
+    def account_tokens(self, payer: str, account: str, since: float) -> int:
+        """What either has spent, from the start of the hour that holds `since`."""
+        select = f"SELECT {_SPENT} FROM usage WHERE (payer = ? AND hour >= ?) OR (account = ? AND hour >= ?)"
+        hour = writes.hour_of(since)
+        return int(self.database.rows(select, payer or account, hour, account, hour)[0][0])
 
     def orders(self) -> list[Order]:
         return ORDERS.select(self.database, "TRUE ORDER BY created_at, id")
 
     def take_order(self, id: str) -> bool:
-        """True for exactly one caller. An order to forget is for every proxy, so none takes it."""
-        return self.database.run("DELETE FROM orders WHERE id = ? AND action <> 'forget'", id) > 0
+        """True for exactly one caller. An order to forget or drop is for every proxy, so none takes it."""
+        return self.database.run(f"DELETE FROM orders WHERE id = ? AND NOT {erasure.IS_NOTICE}", id) > 0
 
     def expire(self, now: float) -> int:
         """Erases what retention no longer covers, and returns how many lineages that was."""
@@ -143,16 +153,12 @@ class Store:
     def close(self) -> None:
         self.database.close()
 
-    def _spent(self, source: str, *values: object) -> int:
-        spent = self.database.rows(f"SELECT SUM(input_tokens + output_tokens + own_tokens) FROM {source}", *values)
-        return int(spent[0][0] or 0)
-
     def _earliest(self, matches: str, digests: Sequence[bytes], *bound: str) -> tuple[str, bytes] | None:
         """The id of the first of `matches` for a digest, which it calls `column1`, with that digest.
 
         It reads one row a digest, since thousands of conversations may have the same opening.
         """
-        for batch in _batches(digests):
+        for batch in batches(digests):
             wanted, values = self.database.digest_table(batch)
             select = f"SELECT column1, (SELECT id FROM {matches} LIMIT 1) FROM {wanted}"
             ids: dict[bytes, str | None] = dict(self.database.rows(select, *bound, *values))
@@ -160,14 +166,6 @@ class Store:
                 if (id := ids[digest]) is not None:
                     return id, digest
         return None
-
-
-def _batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
-    """Small at first, because a match is nearly always among the newest few."""
-    start, size = 0, _FIRST_BATCH
-    while start < len(values):
-        yield values[start : start + size]
-        start, size = start + size, min(size * 8, _LARGEST_BATCH)
 
 
 def open_store(location: str | None, *, create: bool = True) -> Store:

@@ -82,10 +82,19 @@ EVENTS = Table(Event, "events")
 SEGMENTS = Table(Segment, "segments", blobs=("items",))
 LINKS = Table(Link, "links", "id, account", ("preamble", "output", "owed", "notes"))
 OUTPUT_ITEMS = Table(OutputItem, "output_items", "id, account")
+HELD = Table(OutputItem, "held", "id, account, conversation")  # one held conversation may be several of ours
 SPLICES = Table(Splice, "splices", "digest, tenant", ("exchange",))
 DRAFTS = Table(Draft, "drafts", "recipe, fold", ("material",))
 ORDERS = Table(Order, "orders")
 
 # Every table whose rows belong to a conversation.
-OWNED: tuple[Table[Any], ...] = (TURNS, CHECKPOINTS, EVENTS, SEGMENTS, LINKS, OUTPUT_ITEMS, SPLICES, DRAFTS, ORDERS)
-TABLE_OF: dict[type, Table[Any]] = {table.record: table for table in (CONVERSATIONS, *OWNED)}
+OWNED: tuple[Table[Any], ...] = (
+    TURNS, CHECKPOINTS, EVENTS, SEGMENTS, LINKS, OUTPUT_ITEMS, HELD, SPLICES, DRAFTS, ORDERS,
+)  # fmt: skip
+_TABLE_OF: dict[type, Table[Any]] = {table.record: table for table in (CONVERSATIONS, *OWNED)}
+
+
+def table_of(record: Record) -> Table[Any]:
+    if isinstance(record, OutputItem):
+        return OUTPUT_ITEMS if record.link else HELD
+    return _TABLE_OF[type(record)]

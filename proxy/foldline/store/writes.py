@@ -1,15 +1,16 @@
 """Writing records, and keeping the totals that follow from them.
 
-Only a row that is really new adds to a total, so a batch may be written twice. Conversations are locked first and
-usage last, each in key order, so two writers never wait for each other.
+Only a row that is really new adds to a total, so a batch may be written twice. Accounts are locked first, then
+conversations, and usage last, each in key order, so two writers never wait for each other.
 """
 
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from foldline.store import late
 from foldline.store.database import Transaction
 from foldline.store.records import Conversation, Draft, Event, Link, Record, Turn
-from foldline.store.tables import CONVERSATIONS, DRAFTS, LINKS, TABLE_OF
+from foldline.store.tables import CONVERSATIONS, DRAFTS, LINKS, table_of
 
 HOUR = 3600
 COMPACTED = ("installed", "shadow", "client")  # the statuses of an event that count as a compaction
@@ -23,9 +24,10 @@ _DESCRIBE = f"""{CONVERSATIONS.on_conflict} DO UPDATE SET
     "window" = excluded."window", updated_at = excluded.updated_at, expires_at = excluded.expires_at
     WHERE excluded.updated_at >= conversations.updated_at"""
 _ADD_TOTALS = f"UPDATE conversations SET {', '.join(f'{name} = {name} + ?' for name in TOTALS)} WHERE id = ?"
-_ADD_USAGE = f"""INSERT INTO usage (account, hour, model, account_name, {", ".join(USAGE)})
-    VALUES (?, ?, ?, ?, {", ".join("?" * len(USAGE))}) ON CONFLICT (account, hour, model) DO UPDATE SET
-    account_name = excluded.account_name, {", ".join(f"{name} = usage.{name} + excluded.{name}" for name in USAGE)}"""
+_ADD_USAGE = f"""INSERT INTO usage (account, hour, model, payer, account_name, {", ".join(USAGE)})
+    VALUES (?, ?, ?, ?, ?, {", ".join("?" * len(USAGE))}) ON CONFLICT (account, hour, model, payer) DO UPDATE SET
+    account_name = COALESCE(NULLIF(excluded.account_name, ''), usage.account_name),
+    {", ".join(f"{name} = usage.{name} + excluded.{name}" for name in USAGE)}"""
 _UPSERTS: dict[type, str] = {
     Link: LINKS.upsert,
     # A late renewal must not undo finished material, nor take back a lease that another process now holds.
@@ -35,14 +37,15 @@ _UPSERTS: dict[type, str] = {
 
 
 def write(transaction: Transaction, records: list[Record]) -> None:
+    names = {record.account: record.account_name for record in records if isinstance(record, Conversation)}
+    records, erased_turns = late.without_erased(transaction, records)
     conversations = sorted((r for r in records if isinstance(r, Conversation)), key=lambda c: (c.id, c.updated_at))
     for conversation in conversations:
         transaction.run(_DESCRIBE, *CONVERSATIONS.row(replace(conversation, **_NO_TOTALS)))  # type: ignore[arg-type]
-    new: list[Record] = [
-        record for record in records if not isinstance(record, Conversation) and _put(transaction, record)
-    ]
+    owned = late.without_dangling(transaction, [record for record in records if not isinstance(record, Conversation)])
+    new = [record for record in owned if _put(transaction, record)]
     _add_totals(transaction, new)
-    _add_usage(transaction, new, {conversation.account: conversation.account_name for conversation in conversations})
+    _add_usage(transaction, [*new, *erased_turns], names)
 
 
 def hour_of(time: float) -> int:
@@ -50,7 +53,7 @@ def hour_of(time: float) -> int:
 
 
 def _put(transaction: Transaction, record: Record) -> bool:
-    table = TABLE_OF[type(record)]
+    table = table_of(record)
     return transaction.run(_UPSERTS.get(type(record), table.insert), *table.row(record)) > 0
 
 
@@ -80,12 +83,12 @@ def _add_totals(transaction: Transaction, new: list[Record]) -> None:
 
 
 def _add_usage(transaction: Transaction, new: list[Record], names: dict[str, str]) -> None:
-    usage: defaultdict[tuple[str, int, str], Counter[str]] = defaultdict(Counter)
+    usage: defaultdict[tuple[str, int, str, str], Counter[str]] = defaultdict(Counter)
     for record in new:
         if isinstance(record, Turn):
             amounts = _amounts(record)
             if record.shadow:  # nothing was really saved
                 amounts["shadow_tokens"] = amounts.pop("saved_tokens", 0)
-            usage[record.account, hour_of(record.at), record.model].update(amounts)
+            usage[record.account, hour_of(record.at), record.model, record.payer or record.account].update(amounts)
     for key, added in sorted(usage.items()):
         transaction.run(_ADD_USAGE, *key, names.get(key[0], ""), *[added[name] for name in USAGE])
