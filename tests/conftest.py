@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from tests.support import guard
 from tests.support.agent import Agent
 from tests.support.proxies import served
 from tests.support.upstream import FakeUpstream
@@ -13,6 +14,7 @@ from tests.support.upstream import FakeUpstream
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "opt_in(variable): runs only if that environment variable is set")
+    config.addinivalue_line("markers", "expects_fault(*parts): may cause a fault in 'store' or in 'foldline' itself")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -29,12 +31,26 @@ def _forbid_skip(report):
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport():
-    return _forbid_skip((yield))
+    report = yield
+    if report.when == "call":
+        guard.watch(report.capstderr)  # from processes that inherit it
+    return _forbid_skip(report)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _forbid_skip((yield))
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_fault(request):
+    """Set up first, so it checks once every proxy has stopped."""
+    watching = guard.Guard()
+    yield
+    expected = [part for mark in request.node.iter_markers("expects_fault") for part in mark.args]
+    if found := watching.faults(expected):
+        advice = "Foldline met a fault. If the test means to cause it, mark it `expects_fault(part)`."
+        pytest.fail("\n".join([advice, *found[:10]]), pytrace=False)
 
 
 @pytest.fixture

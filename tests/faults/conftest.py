@@ -1,7 +1,6 @@
 """Every test here that starts a proxy ends with the same check, `aftermath`. A hang meets pytest's timeout."""
 
 import asyncio
-import re
 import signal
 import sys
 from dataclasses import dataclass, field
@@ -12,8 +11,7 @@ import pytest
 from tests.faults import checks
 from tests.faults.effort import LONG
 from tests.faults.nursery import Nursery
-
-_BLUNDERS = re.compile(r"Traceback|request_failed|resolve_failed|compaction_failed|never retrieved")
+from tests.support import guard
 
 
 def pytest_itemcollected(item):
@@ -24,22 +22,18 @@ def pytest_itemcollected(item):
 @dataclass
 class Aftermath:
     stores: set = field(default_factory=set)  # a test that damages one takes it out
-    logs: list = field(default_factory=list)
     tasks: set = field(default_factory=set)  # those that idle proxies run
 
 
 @pytest.fixture
 async def aftermath():
     """Once all is closed: no socket or task is left, nothing was raised unforeseen, and each store verifies."""
-    state, sockets, blunders, unhandled = Aftermath(), checks.open_sockets(), checks.faults_counted("foldline"), []
+    state, sockets, unhandled = Aftermath(), checks.open_sockets(), []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: unhandled.append(context))
     yield state
     assert not await checks.drained(checks.own_tasks)
     assert not await checks.drained(lambda: checks.open_sockets() - sockets)
     assert not unhandled
-    assert checks.faults_counted("foldline") == blunders, "Foldline met an exception that it had not foreseen"
-    for log in filter(Path.is_file, state.logs):
-        assert not list(filter(_BLUNDERS.search, log.read_text().splitlines()))
     for store in state.stores:
         assert checks.store_faults(store) == []
 
@@ -87,7 +81,7 @@ def serve(nursery, upstream, aftermath, stack, tmp_path, tmp_path_factory):
         started = await nursery.serve(arguments, folder / "stdout", stderr or folder / "stderr")
         stack.push_async_callback(started.signal, signal.SIGTERM)
         aftermath.stores.add(store)
-        aftermath.logs.append(started.stderr)
+        guard.watch(started.stderr)
         return started
 
     return start

@@ -19,6 +19,7 @@ from tests.store.postgres import PostgresServer
 from tests.support.agent import TASK
 
 WINDOW = 4_000
+pytestmark = pytest.mark.expects_fault("store")
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from tests.support import items
+from tests.support import guard, items
 from tests.support.agent import TASK
 from tests.support.proxies import FOLDLINE, clean_environment, eventually, run_foldline, run_program
 
@@ -43,6 +43,7 @@ def env(secure, tmp_path, tmp_path_factory):
 async def started(output, ready, *command, env):
     with output.open("wb") as file:
         process = await asyncio.create_subprocess_exec(*map(str, command), stdout=file, stderr=file, env=env)
+    guard.watch(output)
     try:
         await eventually(lambda: process.returncode is not None or ready in output.read_text(), 60)
         assert process.returncode is None, output.read_text()

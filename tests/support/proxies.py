@@ -8,6 +8,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support import guard
+
 FOLDLINE = str(Path(sys.executable).with_name("foldline"))
 _BASE_URL = re.compile(r"OPENAI_BASE_URL=(http://127\.0\.0\.1:\d+/v1)")
 
@@ -53,6 +55,7 @@ async def run_program(*command, env=None, cwd=None):
     finally:
         if process.returncode is None:
             process.kill()
+    guard.watch(stderr.decode())
     return Finished(process.returncode, stdout.decode(), stderr.decode())
 
 
@@ -88,6 +91,7 @@ async def served(upstream_url, folder, *arguments, env=None):
         process = await asyncio.create_subprocess_exec(
             *command, stdout=out, stderr=err, env=clean_environment(**env or {})
         )
+    guard.watch(stderr)
     server = Served(process, stdout, stderr)
     try:
         await eventually(lambda: process.returncode is not None or _BASE_URL.search(stdout.read_text()), 60)
