@@ -10,12 +10,13 @@ from foldline.context.folding import Folded
 from foldline.context.redaction import redacted
 from foldline.context.view import View
 from foldline.policy import Settings
-from foldline.wire import tokens
+from foldline.wire import steps, tokens
 from foldline.wire.governing import governing
 from foldline.wire.items import Item, Kind, message, total_tokens
 
 _RETAINED_WITH_OPAQUE = 64_000
 _LEAST_TASK = 100
+_LOADED_TOOLS, _LOADED_TOOLS_OF_ROOM = 0.15, 0.25  # of the window, and of what unanswered input leaves of it
 _ESSENTIAL = 0.15  # of the window: what the user's words and the summary hold on to against a large step
 
 
@@ -29,6 +30,13 @@ class Terms:
     recall: bool  # the model can read back what is cut
     index: bool  # the name index is wanted
 
+    @property
+    def tool_budget(self) -> int:
+        """For the tools that searches have loaded. They give way to unanswered input, which is never cut."""
+        items = self.view.history.items
+        room = self.space.room - total_tokens(items[steps.settled(items) :])
+        return int(min(self.space.usable * _LOADED_TOOLS, room * _LOADED_TOOLS_OF_ROOM))
+
     def redacted(self, items: list[Item]) -> list[Item]:
         return redacted(items, self.settings.redact)
 
@@ -39,9 +47,10 @@ class Head:
         settings, items, notes = terms.settings, terms.view.history.items[: folded.position], folded.notes
         self.messages = kept.sort_messages(items, settings.injected)
         rules = [message(briefing.rules_text(settings.pinned_rules), "developer")] if settings.pinned_rules else []
-        for rule in rules:  # a sealed replacement brings its own copy back
-            self.messages.injected.pop((Kind.INSTRUCTION, rule.fingerprint), None)
-        in_force = [item for item in governing(items) if not (notes.opaque and item.kind is Kind.COMPACTION)]
+        carried = governing(items, terms.tool_budget)
+        in_force = [item for item in carried if not (notes.opaque and item.kind is Kind.COMPACTION)]
+        for own in [*rules, *in_force]:  # a sealed replacement brings its own copy back
+            self.messages.injected.pop((Kind.INSTRUCTION, own.fingerprint), None)
         self.required = rules + terms.redacted(in_force)
         self.floor = total_tokens(self.required)
         budget_is_set = "user_messages" in settings.budgets.model_fields_set
