@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from foldline.context.recall import handle
+from foldline.policy.values import Pattern
 from foldline.wire import clients, edits
 from foldline.wire.items import Item, Kind, part_text, parts_of
 from foldline.wire.jsonio import Json
@@ -27,7 +28,7 @@ class Messages:
     summaries: list[str] = field(default_factory=list)
 
 
-def sort_messages(items: Sequence[Item], patterns: Sequence[re.Pattern[str]]) -> Messages:
+def sort_messages(items: Sequence[Item], patterns: Sequence[Pattern]) -> Messages:
     messages = Messages()
     passing: set[Hashable] = set()
     opening = True
@@ -57,7 +58,7 @@ def _put_last(injected: dict[Hashable, Item], key: Hashable, item: Item) -> None
     injected[key] = item
 
 
-def _pieces(item: Item, patterns: Sequence[re.Pattern[str]]) -> list[tuple[Hashable, Item]]:
+def _pieces(item: Item, patterns: Sequence[Pattern]) -> list[tuple[Hashable, Item]]:
     if item.kind not in (Kind.USER, Kind.INSTRUCTION):
         return []
     groups: dict[Hashable, list[Json]] = {}
@@ -74,7 +75,7 @@ def _judge_instruction(item: Item, part: Json) -> Iterator[tuple[Hashable, Json]
     yield (Kind.INSTRUCTION, tag[0] if tag else item.fingerprint), part
 
 
-def _judge_user(part: Json, patterns: Sequence[re.Pattern[str]]) -> Iterator[tuple[Hashable, Json]]:
+def _judge_user(part: Json, patterns: Sequence[Pattern]) -> Iterator[tuple[Hashable, Json]]:
     """Injected context ends at its closing tag, and what follows in the same part is judged afresh."""
     text = part_text(part).lstrip()
     for _ in range(_MOST_BLOCKS):
@@ -87,7 +88,7 @@ def _judge_user(part: Json, patterns: Sequence[re.Pattern[str]]) -> Iterator[tup
     yield _kind_of(text, patterns)[0], part
 
 
-def _kind_of(text: str, patterns: Sequence[re.Pattern[str]]) -> tuple[Hashable, str]:
+def _kind_of(text: str, patterns: Sequence[Pattern]) -> tuple[Hashable, str]:
     """And the tag that closes it, if any."""
     if text.startswith(CHECKPOINT_PREFIX) or clients.CLIENT_SUMMARY.match(text):
         return _SUMMARY, ""
@@ -99,7 +100,7 @@ def _kind_of(text: str, patterns: Sequence[re.Pattern[str]]) -> tuple[Hashable, 
     return (passing, clients.closing_tag(text)) if passing else (_TYPED, "")
 
 
-def is_typed(item: Item, patterns: Sequence[re.Pattern[str]]) -> bool:
+def is_typed(item: Item, patterns: Sequence[Pattern]) -> bool:
     return any(kind == _TYPED for kind, _ in _pieces(item, patterns))
 
 
@@ -150,15 +151,24 @@ def _fitting(messages: list[Item], budget: int) -> list[Item]:
     return [messages[at] for at in sorted(chosen)]
 
 
-def pinned_lines(items: Sequence[Item], pins: Sequence[re.Pattern[str]], redact: edits.Rewrite) -> list[str]:
+def pinned_lines(items: Sequence[Item], pins: Sequence[Pattern], redact: edits.Rewrite) -> list[str]:
     if not pins:
         return []
     lines: list[str] = []
     for item in items:
         text = edits.redacted(item, redact).text
-        spans = {_lines_around(text, *match.span()) for pin in pins for match in pin.finditer(text) if match[0]}
+        spans = {span for pin in pins for span in _pinned_spans(text, pin)}
         lines += [text[start:end].strip() for start, end in sorted(spans)]
     return lines
+
+
+def _pinned_spans(text: str, pin: Pattern) -> Iterator[tuple[int, int]]:
+    """A match inside the last span adds none, or a long line would be copied once for each match in it."""
+    covered = 0
+    for match in pin.finditer(text):
+        if match.end() > max(match.start(), covered):
+            start, covered = _lines_around(text, *match.span())
+            yield start, covered
 
 
 def _lines_around(text: str, start: int, end: int) -> tuple[int, int]:

@@ -1,10 +1,10 @@
 """The kinds of value in a policy. None is guessed from another: `true` is not 1, and "0.5" is not a number."""
 
-import re
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, StrictBool
 
+from foldline.policy.patterns import Pattern as Pattern
 from foldline.policy.table import unknown
 
 
@@ -22,20 +22,6 @@ def _one_of(choices: Any) -> BeforeValidator:
 def _or_false(kind: Any) -> BeforeValidator:
     """TOML has no null, so `false` takes back a value that was inherited."""
     return BeforeValidator(lambda value: None if value is False else value, kind | Literal[False])
-
-
-def _compiled(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    if "\b" in value:
-        raise ValueError(r"""holds a backspace, which is what "\b" means in double quotes; use 'single quotes'""")
-    try:
-        pattern = re.compile(value, re.MULTILINE)  # or `^password=.*` would miss all but the first line
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"is not a regular expression: {error}") from None
-    if pattern.match(""):
-        raise ValueError("matches empty text, so it would match everywhere")
-    return pattern
 
 
 def one_or_many(kind: Any) -> BeforeValidator:
@@ -57,7 +43,6 @@ Text = Annotated[str, Field(min_length=1)]
 Tokens = Annotated[int, Field(ge=0, le=10**15, strict=True)]
 Growth = Annotated[int, Field(ge=1, le=10**15, strict=True)]
 Share = Annotated[float, Field(gt=0, le=1, strict=True)]
-Pattern = Annotated[re.Pattern[str], BeforeValidator(_compiled)]
 
 OptionalText = Annotated[Text | None, _or_false(Text)]
 OptionalTokens = Annotated[Tokens | None, _or_false(Tokens)]

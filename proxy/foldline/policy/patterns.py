@@ -1,0 +1,92 @@
+"""A pattern that a policy gives. It finds what Python's `re` would, by whichever engine is safe and quick."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import core_schema
+
+from foldline.policy.translation import Translation
+
+# RE2 gives up the interpreter's lock at each call, which costs more than `re` takes over a short text.
+_SHORT = 1_000
+_FEW_WAYS = 4 * _SHORT
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """Where a pattern matched."""
+
+    _start: int
+    _end: int
+
+    def start(self) -> int:
+        return self._start
+
+    def end(self) -> int:
+        return self._end
+
+    def span(self) -> tuple[int, int]:
+        return self._start, self._end
+
+
+class Pattern:
+    """A Python regular expression in which `^` and `$` match at each line."""
+
+    def __init__(self, pattern: str) -> None:
+        if "\b" in pattern:
+            raise ValueError(r"""holds a backspace, which is what "\b" means in double quotes; use 'single quotes'""")
+        self.pattern = pattern
+        try:
+            self._python = re.compile(pattern, re.MULTILINE)  # or `^password=.*` would miss all but the first line
+            self._translation = Translation(pattern, re.MULTILINE)
+            self._short = _SHORT if self._translation.ways(_SHORT) <= _FEW_WAYS else 0
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        if self._python.match(""):
+            raise ValueError("matches empty text, so it would match everywhere")
+
+    def match(self, text: str) -> Match | None:
+        return next(self._matches(text, anchored=True), None)
+
+    def finditer(self, text: str) -> Iterator[Match]:
+        return self._matches(text, anchored=False)
+
+    def sub(self, replacement: str, text: str) -> str:
+        """`replacement` is plain text, not a template."""
+        if len(text) <= self._short and not self._python.search(text):
+            return text
+        pieces, done = [], 0
+        for match in self.finditer(text):
+            pieces += [text[done : match.start()], replacement]
+            done = match.end()
+        return "".join([*pieces, text[done:]])
+
+    def _matches(self, text: str, *, anchored: bool) -> Iterator[Match]:
+        spans = self._translation.spans(text, anchored=anchored) if len(text) > self._short else None
+        if spans is None:
+            found = [self._python.match(text)] if anchored else self._python.finditer(text)
+            spans = (match.span() for match in found if match)
+        return (Match(*span) for span in spans)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pattern) and other.pattern == self.pattern
+
+    def __hash__(self) -> int:
+        return hash(self.pattern)
+
+    def __repr__(self) -> str:
+        return f"Pattern({self.pattern!r})"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
+        return core_schema.no_info_before_validator_function(
+            lambda value: value.pattern if isinstance(value, cls) else value,
+            core_schema.no_info_after_validator_function(cls, core_schema.str_schema()),
+            serialization=core_schema.plain_serializer_function_ser_schema(lambda value: value.pattern),
+        )
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, *_: object) -> dict[str, Any]:
+        return {"format": "regex", "type": "string"}
