@@ -29,6 +29,7 @@ _WORD = re.compile(rf"[{UNSPACED}]+|(?:(?![{UNSPACED}])[^\s!-,:-@\[-^`{{-~、。
 _LETTER = re.compile(r"[a-z\d]")
 _LINE_NUMBER = re.compile(r"^\s*\d+[:→\t|]")
 _UNSPACED_WORD = re.compile(f"[{UNSPACED}]")
+_PIECE = re.compile(r".{1,256}[\W\u1160-\u11ff\uff9e\uff9f]{0,30}", re.S)  # ends after whatever joins its last letter
 _LONGEST_QUERY, _MOST_TERMS, _MOST_PLACES, _MOST_HITS, _MOST_SHOWN = 1_000, 24, 40, 100, 8
 _OUT_OF_VIEW = 1.5
 _NEAR = 200  # characters within which words count as found together
@@ -115,7 +116,9 @@ def _page(items: Sequence[Item], wanted: str, start: int, budget: int, redact: R
 
 
 def _fold(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+    """In pieces, because normalising a run of accents takes time by the square of its length."""
+    pieces = [text] if text.isascii() else _PIECE.findall(text)
+    return "".join(unicodedata.normalize("NFKC", piece) for piece in pieces).casefold()
 
 
 def _terms(phrase: str) -> list[str]:

@@ -31,7 +31,7 @@ class Call:
 
     @property
     def text(self) -> str:
-        return "\n".join(f"{key}: {value}" for key, value in leaves(self.arguments))
+        return "\n".join(f"{key[:200]}: {value}" for key, value in leaves(self.arguments))  # a list repeats its key
 
 
 @dataclass(frozen=True, slots=True)

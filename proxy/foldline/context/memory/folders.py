@@ -16,8 +16,9 @@ _STATED = re.compile(
 
 def from_message(state: State, text: str) -> None:
     for tagged, labelled in _STATED.findall(text):
-        _move(state, one_line(tagged or labelled, 300))
-        state.folder_stated = True
+        if folder := one_line(tagged or labelled, 300):  # after a blank one, every path would be joined afresh
+            _move(state, folder)
+            state.folder_stated = True
 
 
 def from_call(state: State, intent: Intent, output: str) -> None:

@@ -16,7 +16,7 @@ from foldline.wire import tokens
 _TITLE = "## Names seen earlier (file: names in it; folder/: its files)\n"
 _JOINT = re.compile(r"[/.]")
 _FILE = re.compile(r".*/[^/]*\.[A-Za-z]\w{0,5}")
-_ID = re.compile(r"[\dA-Z#-]+|.*\d{4}.*|[\da-f-]{7,}")
+_ID = re.compile(r"[\dA-Z#-]+|(?>.*\d{4}).*|[\da-f-]{7,}")
 _KINDS = ("paths", "URLs", "ids", "other")
 _FEW_FILES = 2  # too few to be worth a line for their folder
 _WELL_KNOWN = 1.5  # a weight that takes a second sighting

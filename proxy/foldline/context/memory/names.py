@@ -22,13 +22,13 @@ _TOKEN = re.compile(
 _SPECIFIC = re.compile(
     r"[^\W\d][./_-]\w|\w[./_][^\W\d]|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[^\W\d]\d|\d[^\W\d]|^\d{6,}$|\d{3}-\d{3}"
 )
-_NOISE = re.compile(r"[\d.]+[a-zµ]{1,2}|\d+-\d+-\d+T.*|\d+,?\d*p")
+_NOISE = re.compile(r"[\d.]+[a-zµ]{1,2}|\d+-\d+-\d+T.*|\d+(?:,\d*)?p")
 _MAY_BE_PROSE = re.compile(r"[A-Za-z][a-z]*(?:[-/][A-Za-z][a-z]*)+|[A-Z]+-[a-z-]+")  # and/or, one-shot
-_STRAY_START = re.compile(r"^(?:-(?!-[a-z])|\.(?=\.*[A-Z])|\.{3}|//)+")
+_STRAY_START = re.compile(r"^(?:-(?!-[a-z])|\.+(?=[A-Z])|(?:\.{3})+|//)+")
 _DIFF_SIDES = re.compile(r"--- a/|\+\+\+ b/|diff --git a/(?:\S{1,200} b/)?")
 _HAS_UNSPACED = re.compile(f"[{UNSPACED}]")
 _UNSPACED_NAME = re.compile(
-    rf".*[{UNSPACED}](?:[\w./-]*\.[A-Za-z][A-Za-z\d]{{0,4}}(?![A-Za-z\d])|[_-][A-Za-z\d_-]+|_\w+)"
+    rf".*[{UNSPACED}](?:[\w./-]{{0,80}}\.[A-Za-z][A-Za-z\d]{{0,4}}(?![A-Za-z\d])|[_-][A-Za-z\d_-]+|_\w+)"
 )
 _GLUED_PROSE = re.compile(rf"^[{UNSPACED}]*[\u3040-\u309f](?=[A-Za-z./])")
 _ASCII_RUN = re.compile(r"[\w./@~-]+", re.ASCII)
@@ -99,13 +99,14 @@ def _from_unspaced(token: str) -> list[str]:
     runs: list[str] = _ASCII_RUN.findall(token)
     if len(token) <= 80 and (match := _UNSPACED_NAME.match(_GLUED_PROSE.sub("", token))):
         last = _HAS_UNSPACED.split(match[0])[-1]
-        if not last[:1].isalnum() or not re.search(f"[\u3040-\u309f]{re.escape(last)}$", match[0]):
+        if not last[:1].isalnum() or not "\u3040" <= match[0][-len(last) - 1] <= "\u309f":
             return [match[0], *(run for run in runs if run not in match[0])]
     return runs
 
 
 def _values(data: object) -> list[tuple[str, str]]:
-    return [(key, str(value)) for key, value in islice(leaves(data), _MOST_VALUES)]
+    """A list repeats its key for each of its values, so only the end of a long key is kept."""
+    return [(key[-_LONGEST:], str(value)) for key, value in islice(leaves(data), _MOST_VALUES)]
 
 
 def _ids(values: Iterable[tuple[str, str]]) -> list[str]:

@@ -23,7 +23,7 @@ _VIEWER = re.compile(
     re.I,
 )
 _READERS = frozenset({"cat", "head", "tail", "sed", "nl", "less", "bat", "get-content"})
-_FILE = re.compile(r"(?!-)[\w./~@ -]*(?:\.[A-Za-z]\w{0,9}|[A-Z]\w+file)")
+_FILE = re.compile(r"(?!-)(?:[\w./~@ -]*\.[A-Za-z]\w{0,9}|(?:[\w./~@ -]*[./~@ -])?[^\WA-Z]*[A-Z]\w+file)")
 _SUBCOMMAND = re.compile(r"[a-z][a-z\d:_-]*")
 _COSMETIC = re.compile(
     r"-+(?:[vqsx]+|noEmit|verbose|quiet|silent|count|timeout|tb|color|no-color|reporter|maxfail)?(?:=.*)?"
