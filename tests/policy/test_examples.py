@@ -1,9 +1,14 @@
 """Each file in policies/ does what its comments say."""
 
+import re
 import shutil
+import tomllib
 
+import pytest
 from aiohttp import web
 
+from foldline.context.redaction import redactor
+from foldline.policy.settings import Settings
 from tests.policy.helpers import ROOT, checkpoints, json_lines, rewritten, rows, stored_bytes
 from tests.support import items
 from tests.support.proxies import eventually
@@ -16,6 +21,43 @@ LEAKY = "{}\n{}\n{}\n-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE K
 
 def test_every_example_has_a_test():
     assert all(f"test_{path.stem.replace('-', '_')}" in globals() for path in EXAMPLES.glob("*.toml"))
+
+
+def example_settings():
+    """The organisation's patterns and the guide's, each with the secrets that it is meant for."""
+    guide = re.search(r"## Pins and redaction\s+```toml(.*?)```", (ROOT / "docs/policy.md").read_text(), re.S)[1]
+    for text, secrets in ((EXAMPLES / "organisation.toml").read_text(), SECRETS[:3]), (guide, SECRETS[:1]):
+        defaults = tomllib.loads(text)["defaults"]
+        yield Settings(redact=defaults["redact"], pins=defaults["pins"]), secrets
+
+
+@pytest.mark.parametrize("padding", ["", "a line of output\n" * 100], ids=["short", "long"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("\x1b[31m", "\x1b[0m"),
+        ("\x1b[01;31m\x1b[K", "\x1b[m\x1b[K"),
+        ("\x1b(B\x1b[m", ""),
+        (r"\u001b[1m", r"\u001b[0m"),
+        ("キーは", "です"),
+        (r"\u306f", r"\u3067"),
+        ("\ud800", "\udfff"),
+        ("KEY_", ""),
+        ("", ""),
+    ],
+    ids=ascii,
+)
+def test_example_patterns_match_whatever_stands_beside(padding, before, after):
+    for settings, secrets in example_settings():
+        for secret in secrets:
+            text = f"{padding}{before}{secret}{after}"
+            assert redactor(settings.redact)(text) == text.replace(secret, "[redacted]")
+        assert list(settings.pins[0].finditer(f"{padding}{before}CHG-20431{after}"))
+
+
+def test_example_patterns_leave_ordinary_names_alone():
+    text = "task-management-system-overview.md disk-usage-report-for-the-cluster EURASIA0123456789ABCDEF"
+    assert all(redactor(settings.redact)(text) == text for settings, _ in example_settings())
 
 
 async def test_organisation(proxy, agent, upstream, stack, tmp_path):
