@@ -1,6 +1,7 @@
 """What is measured. A measure takes a target, the case's size and a number of repeats, and returns figures by name."""
 
 import asyncio
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -142,6 +143,19 @@ async def bounded(target, size, repeats):
     return {"over idle, MB": target.megabytes() - idle}
 
 
+async def screenshots(target, size, repeats):
+    """A computer-use history that grows to `size` screenshots, five a request, through several checkpoints."""
+    conversation, rng, times = await _warmed(target, history(0, size=KB)), random.Random(0), []
+    idle = target.megabytes()
+    for taken in range(1, size + 1):
+        conversation.add(histories.screenshot_step(rng))
+        if taken % 5 == 0 or taken == size:
+            times.append(await conversation.step())
+    await asyncio.sleep(repeats / 5)  # for a summary that was begun ahead of need
+    memory = {"idle, MB": idle, "peak, MB": target.megabytes("VmHWM"), "at rest, MB": target.megabytes()}
+    return {"last steps, ms": median(times[-5:]), **memory}
+
+
 async def start(target, size, repeats):
     figures = {"ready, ms": target.ready_ms, "idle, MB": target.megabytes()}
     figures["first step, ms"] = await Conversation(target, history(0, size=2 * KB)).step()
@@ -172,6 +186,7 @@ CASES = {
     "cold": Case("10 MB never seen, counted and compacted", cold, 10 * MB),
     "cold-whole": Case("10 MB never seen, forwarded whole", cold, 10 * MB, window=NO_LIMIT),
     "images": Case("10 MB of images", partial(cold, output=histories.image), 10 * MB, window=NO_LIMIT),
+    "screenshots": Case("a history growing to 250 screenshots, 125 MB", screenshots, 250, ("direct", "tenth"), 16_000),
     "japanese": Case("10 MB of Japanese", partial(cold, output=histories.japanese), 10 * MB),
     "tiny": Case("50,000 tiny items", partial(cold, output=histories.tiny), 50_000),
     "compact": Case("the step that compacts 300 KB", compacting, 300 * KB, ("direct", "tenth")),

@@ -31,6 +31,9 @@ class Conversation:
     def body(self):
         return b'%b,"input":[%b]}' % (orjson.dumps(_FIELDS | _STYLES[self._style] | self._previous)[:-1], self._items)
 
+    def add(self, items):
+        self._items += b",".join([b"", *items])
+
     async def step(self, headers=None, size=600):
         """Milliseconds for one step. The history then grows by the model's call and `size` bytes of result."""
         body = self.body()

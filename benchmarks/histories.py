@@ -29,6 +29,16 @@ def image(rng):
     return [{"type": "input_image", "image_url": "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()}]
 
 
+def screenshot_step(rng):
+    """A click, and the screen after it: a PNG of 375 KB."""
+    png, call_id = io.BytesIO(), f"call_{rng.getrandbits(64):x}"
+    Image.frombytes("L", (750, 500), rng.randbytes(750 * 500)).save(png, "PNG", compress_level=0)
+    url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    screen = {"type": "computer_screenshot", "image_url": url}
+    call = {"type": "computer_call", "call_id": call_id, "action": {"type": "click", "x": rng.randrange(750), "y": 9}}
+    return [orjson.dumps(call), orjson.dumps({"type": "computer_call_output", "call_id": call_id, "output": screen})]
+
+
 def tiny(rng):
     return str(rng.randrange(1_000))
 

@@ -17,7 +17,7 @@ from tests.faults.streams import stream
 from tests.support.agent import Reply
 from tests.support.upstream import error_answer
 
-MEMORY, CPU_SECONDS = 1 << 30, 5
+MEMORY, CPU_SECONDS = 1 << 30, 15
 MEBIBYTE = b" " * (1 << 20)
 
 

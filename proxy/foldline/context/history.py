@@ -69,7 +69,7 @@ class History:
         longer.items, longer.digests = self.items.copy(), self.digests.copy()
         leading = [] if self.items else list(takewhile(leads, items))
         longer.preamble = self.preamble + leading
-        longer.weight += sum([len(item.raw) + _ITEM_WEIGHT for item in items])
+        longer.weight += sum([item.size + _ITEM_WEIGHT for item in items])
         for item in items[len(leading) :]:
             longer._note(item)
             longer.items.append(item)

@@ -5,6 +5,7 @@ import gzip
 import io
 import sys
 import zlib
+from collections.abc import Iterator
 
 from aiohttp import web
 
@@ -15,7 +16,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-MAX_BODY_BYTES = 128 << 20
+MAX_BODY_BYTES = 512 << 20
+_PIECE = 1 << 20
 
 
 def _too_large() -> ApiError:
@@ -24,20 +26,23 @@ def _too_large() -> ApiError:
 
 async def read(request: web.Request) -> tuple[bytes, bytes]:
     """The body as received, and decoded. The latter is empty where it can't be, which is for the upstream to judge."""
-    received = await _receive(request)
-    return received, await _decoded(received, request.headers.get("content-encoding", "").strip().lower())
+    try:
+        received = await _receive(request)
+        return received, await _decoded(received, request.headers.get("content-encoding", "").strip().lower())
+    except MemoryError:
+        raise ApiError(413, "request_too_large", "Holding this body would pass Foldline's memory limit.") from None
 
 
 async def _receive(request: web.Request) -> bytes:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise _too_large()
     # Each chunk is copied while the next is on its way, and the result is not copied again.
-    body = io.BytesIO()
-    while chunk := await request.content.readany():
-        body.write(chunk)
-        if body.tell() > MAX_BODY_BYTES:
-            raise _too_large()
-    return body.getvalue()
+    with io.BytesIO() as body:  # closed, so that a refusal's traceback doesn't hold it
+        while chunk := await request.content.readany():
+            body.write(chunk)
+            if body.tell() > MAX_BODY_BYTES:
+                raise _too_large()
+        return body.getvalue()
 
 
 async def _decoded(data: bytes, encoding: str) -> bytes:
@@ -46,17 +51,29 @@ async def _decoded(data: bytes, encoding: str) -> bytes:
     if encoding not in ("deflate", "zstd", "gzip", "x-gzip"):
         return b""
     try:
-        plain = await asyncio.to_thread(_decompress, data, encoding)
+        return await asyncio.to_thread(_decompress, data, encoding)
     except (OSError, EOFError, zlib.error, zstd.ZstdError):
         return b""
-    if len(plain) > MAX_BODY_BYTES:
-        raise _too_large()
-    return plain
 
 
 def _decompress(data: bytes, encoding: str) -> bytes:
-    if encoding == "deflate":
-        return zlib.decompressobj().decompress(data, MAX_BODY_BYTES + 1)
+    with io.BytesIO() as plain:
+        for piece in _inflated(data) if encoding == "deflate" else _unpacked(data, encoding):
+            plain.write(piece)
+            if plain.tell() > MAX_BODY_BYTES:
+                raise _too_large()
+        return plain.getvalue()
+
+
+def _inflated(data: bytes) -> Iterator[bytes]:
+    inflater, step = zlib.decompressobj(), _PIECE >> 6  # deflate packs about a thousand to one at most
+    for at in range(0, len(data), step):
+        if not inflater.eof:
+            yield inflater.decompress(data[at : at + step])
+
+
+def _unpacked(data: bytes, encoding: str) -> Iterator[bytes]:
     source = io.BytesIO(data)
     with zstd.ZstdFile(source) if encoding == "zstd" else gzip.GzipFile(fileobj=source) as stream:
-        return stream.read(MAX_BODY_BYTES + 1)
+        while piece := stream.read(_PIECE):
+            yield piece

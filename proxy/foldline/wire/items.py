@@ -4,7 +4,6 @@ An item keeps its bytes and a few small facts, not its parsed value, so a cached
 size. Two echoes of one item share a fingerprint, whatever the client did to ids, status and key order.
 """
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple, Self, TypeGuard
@@ -59,6 +58,7 @@ NOT_TEXT = _ECHO_NOISE | {
     "fingerprint",
 }
 _MEDIA_MARKS = [name.encode() for name in (*media.MEDIA_PARTS, "image_generation_call")]
+BULKY_BYTES = 32_000  # an item past this is most likely an image or a file
 _MESSAGE_OVERHEAD, _CALL_OVERHEAD = 4, 10
 
 
@@ -86,7 +86,7 @@ class Item:
             self.type = "message" if "role" in fields else "item_reference"
         self.kind = _kind(self.type, fields)
         self.call_id = _call_id(self.type, fields)
-        self.fingerprint = hashlib.sha256(jsonio.dumps(self._meaning(fields), sort=True)).digest()[:16]
+        self.fingerprint = jsonio.sha256(self._meaning(fields), len(raw))[:16]
         self.referent: Item | None = None  # what a REFERENCE stands for, where that is known
         self._tokens = -1
         self._attached: _Attached | None = None
@@ -97,6 +97,11 @@ class Item:
 
     def __repr__(self) -> str:
         return f"Item({self.raw[:120]!r})"
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return len(self.raw)
 
     @property
     def value(self) -> Json:
@@ -164,6 +169,48 @@ class Item:
                 plain = [_plain_part(part) for part in parts]
                 meaning[name] = plain[0] if len(plain) == 1 else plain
         return meaning
+
+
+class Sketch:
+    """What is known of an item, without its bytes. Where the same bytes come again, they need no parsing."""
+
+    __slots__ = ("facts", "hash", "size")
+
+    def __init__(self, item: Item) -> None:
+        self.facts = item.id, item.type, item.kind, item.call_id, item.fingerprint, item._tokens, item._attached
+        if isinstance(item, Recognised):
+            self.size: int = item.size
+            self.hash: int = item.hash
+        else:
+            # Only an object shows by its last byte that it has ended. A reference has to be looked up again.
+            self.size = item.size if item.raw.endswith(b"}") and item.kind is not Kind.REFERENCE else 0
+            self.hash = hash(item.raw)  # 64 bits under the process's secret key, so nobody can make a collision
+
+    def item_at(self, data: bytes, at: int) -> Item | None:
+        end = at + self.size
+        if not (self.size and data.startswith(b"}", end - 1)) or hash(raw := data[at:end]) != self.hash:
+            return None
+        return Recognised(self, raw if self.size < BULKY_BYTES else memoryview(data)[at:end])
+
+
+class Recognised(Item):
+    """An item that a sketch knew. A large one stays in its request's body until it is read, and most never are."""
+
+    __slots__ = ("_held", "hash")
+
+    def __init__(self, sketch: Sketch, held: bytes | memoryview) -> None:
+        self.id, self.type, self.kind, self.call_id, self.fingerprint, self._tokens, self._attached = sketch.facts
+        self._held, self.hash, self.referent = held, sketch.hash, None
+
+    @property
+    def raw(self) -> bytes:  # type: ignore[override]
+        """Reading lets go of the body, so an item that a checkpoint keeps doesn't keep the body too."""
+        raw = self._held = bytes(self._held)
+        return raw
+
+    @property
+    def size(self) -> int:
+        return len(self._held)
 
 
 def total_tokens(items: Iterable[Item]) -> int:

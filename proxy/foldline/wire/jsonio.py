@@ -2,11 +2,16 @@
 
 The standard library reads what clients send, because it takes lone surrogates and huge integers and tells where
 each value ends. Whatever is forwarded is forwarded as the bytes received, so no value is altered on the way.
+
+orjson writes, but is never given much at once: it reserves many times a string's length, and crashes the process if
+it can't have that. Everything else here raises MemoryError.
 """
 
+import hashlib
+import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any, NoReturn
 
@@ -20,6 +25,9 @@ MAX_DEPTH, MAX_VALUES = 256, 6_000_000
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _LONGEST_INT = 4_000  # Python refuses to convert much more
+_AT_ONCE = 1 << 18  # about the most bytes that orjson is given in one call
+_VALUE_BYTES = 8
+_ORJSON_DEPTH = 254  # it refuses to open an array or object inside this many others
 
 
 def _integer(digits: str) -> int | Decimal:
@@ -30,11 +38,11 @@ def _not_json(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-_decoder = json.JSONDecoder(parse_int=_integer, parse_constant=_not_json)
+decoder = json.JSONDecoder(parse_int=_integer, parse_constant=_not_json)
 
 
 def loads(data: bytes) -> Any:
-    return _decoder.decode(data.decode())
+    return decoder.decode(data.decode())
 
 
 def load_object(data: bytes) -> Json:
@@ -45,45 +53,118 @@ def load_object(data: bytes) -> Json:
         return {}
 
 
-def check_values(data: bytes) -> bytes:
+def check_values(data: bytes, start: int = 0) -> bytes:
     """Raises ApiError past MAX_VALUES, before any is built: parsed, a tiny value takes thirty times its bytes."""
-    if len(data) <= MAX_VALUES or _marks(data) <= MAX_VALUES:
+    if len(data) - start <= MAX_VALUES or most_values(data, start) <= MAX_VALUES:
         return data
-    plain, values, in_string = data.replace(b"\\\\", b"").replace(b'\\"', b""), 0, False
-    for at in range(0, len(plain), 1 << 20):
-        pieces = plain[at : at + (1 << 20)].split(b'"')
-        values += _marks(b"".join(pieces[in_string::2]))
+    values, in_string, escape = 0, False, b""
+    for at in range(start, len(data), _AT_ONCE):
+        plain = (escape + data[at : at + _AT_ONCE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if plain.endswith(b"\\") else b""
+        pieces = plain.split(b'"')
+        values += most_values(b"".join(pieces[in_string::2]))
         in_string ^= len(pieces) % 2 == 0
         if values > MAX_VALUES:
             raise ApiError(413, "too_many_values", f"The body has over {MAX_VALUES:,} JSON values, Foldline's limit.")
     return data
 
 
-def _marks(data: bytes) -> int:
-    return data.count(b",") + data.count(b"[") + data.count(b"{")
+def most_values(data: bytes, start: int = 0, end: int | None = None) -> int:
+    """A bound: it also counts the punctuation in strings."""
+    return sum(data.count(mark, start, end) for mark in (b",", b"[", b"{"))
 
 
 def check_depth(value: Any, data: bytes) -> Any:
     """Raises RecursionError past MAX_DEPTH, so that no later walk over `value` runs out of stack."""
-    if len(data) > 2 * MAX_DEPTH:
+    if len(data) <= 2 * MAX_DEPTH:
+        return value
+    if len(data) <= _AT_ONCE:
         try:
             orjson.dumps(value)  # it refuses deep nesting itself, and is quick
         except TypeError:
-            level = [value]
-            for _ in range(MAX_DEPTH):
-                level = [
-                    part for each in level for part in (each.values() if isinstance(each, dict) else as_list(each))
-                ]
-            if any(isinstance(each, dict | list) for each in level):
-                raise RecursionError from None
-    return value
+            pass
+        else:
+            return value
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else as_list(each) for each in level)
+        if not (level := [part for parts in inner for part in parts if isinstance(part, dict | list)]):
+            return value
+    raise RecursionError
 
 
 def dumps(value: object, *, sort: bool = False) -> bytes:
     try:
-        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort else 0)
-    except TypeError:  # a lone surrogate, a huge integer or deep nesting
-        return json.dumps(value, separators=(",", ":"), sort_keys=sort, default=str).encode()
+        if _is_small(value):
+            return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort else 0)
+        written = io.BytesIO()
+        _write(value, written.write, sort)
+        return written.getvalue()
+    except TypeError:
+        return _dumps_unusual(value, sort)
+
+
+def sha256(value: object, size: int) -> bytes:
+    """The digest of `dumps(value, sort=True)`, for a value that was read from `size` bytes. It holds no large copy."""
+    try:
+        if size <= _AT_ONCE:
+            return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).digest()
+        hashed = hashlib.sha256()
+        _write(value, hashed.update, sort=True)
+        return hashed.digest()
+    except TypeError:
+        return hashlib.sha256(_dumps_unusual(value, sort=True)).digest()
+
+
+def _dumps_unusual(value: object, sort: bool) -> bytes:
+    """For what orjson refuses: a lone surrogate, a huge integer or deep nesting."""
+    return json.dumps(value, separators=(",", ":"), sort_keys=sort, default=str).encode()
+
+
+def _is_small(value: object) -> bool:
+    found, room = [value], _AT_ONCE
+    for each in found:
+        if isinstance(each, str):
+            room -= len(each)
+        elif isinstance(each, dict):
+            room -= len(each) * _VALUE_BYTES
+            found += each
+            found += each.values()
+        elif isinstance(each, (list, tuple)):
+            room -= len(each) * _VALUE_BYTES
+            found += each
+        if room < 0:
+            return False
+    return True
+
+
+def _write(value: Any, write: Callable[[bytes], object], sort: bool, depth: int = 0) -> None:
+    """Writes in pieces just what orjson would write, and raises TypeError where it would."""
+    if isinstance(value, str) and len(value) > _AT_ONCE:
+        write(b'"')
+        for at in range(0, len(value), _AT_ONCE):
+            write(orjson.dumps(value[at : at + _AT_ONCE])[1:-1])
+        write(b'"')
+    elif not (isinstance(value, (dict, list)) or type(value) is tuple):
+        write(orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort else 0))
+    elif depth >= _ORJSON_DEPTH:
+        raise TypeError("too deep for orjson")
+    elif isinstance(value, dict):
+        write(b"{")
+        for count, key in enumerate(sorted(value) if sort else value):
+            if not isinstance(key, str):
+                raise TypeError("a key is no string")
+            write(b"," if count else b"")
+            _write(key, write, sort)
+            write(b":")
+            _write(value[key], write, sort, depth + 1)
+        write(b"}")
+    else:
+        write(b"[")
+        for count, part in enumerate(value):
+            write(b"," if count else b"")
+            _write(part, write, sort, depth + 1)
+        write(b"]")
 
 
 def as_object(value: object) -> Json:
@@ -118,32 +199,25 @@ def _past(mark: str, text: str, at: int) -> int:
     return skip_space(text, at + 1)
 
 
-def elements(text: str, at: int, *, resumed: bool = False) -> Iterator[tuple[Any, int, int]]:
-    """Each value of an array with its span, from just inside its bracket or, if `resumed`, just past an element."""
-    at = skip_space(text, at)
+def elements(text: str, at: int) -> Iterator[tuple[Any, int, int]]:
+    """Each value of an array with its span, from just inside its bracket."""
+    at, resumed = skip_space(text, at), False
     while not text.startswith("]", at):
         start = _past(",", text, at) if resumed else at
-        value, end = _decoder.raw_decode(text, start)
+        value, end = decoder.raw_decode(text, start)
         yield value, start, end
         at, resumed = skip_space(text, end), True
 
 
-def members(text: str, spanned: str | None = None) -> Iterator[tuple[str, Any, int, int]]:
-    """Each key of the one object in `text`, with its value and the value's span.
-
-    An array under the key `spanned` is given as the list of its `elements`.
-    """
+def members(text: str) -> Iterator[tuple[str, Any, int, int]]:
+    """Each key of the one object in `text`, with its value and the value's span."""
     at, first = _past("{", text, skip_space(text, 0)), True
     while not text.startswith("}", at):
-        key, at = _decoder.raw_decode(text, at if first else _past(",", text, at))
+        key, at = decoder.raw_decode(text, at if first else _past(",", text, at))
         if not isinstance(key, str):
             raise ValueError(f"expected a key before character {at}")
         start = _past(":", text, skip_space(text, at))
-        if key == spanned and text.startswith("[", start):
-            value = list(elements(text, start + 1))
-            end = skip_space(text, value[-1][2] if value else start + 1) + 1
-        else:
-            value, end = _decoder.raw_decode(text, start)
+        value, end = decoder.raw_decode(text, start)
         yield key, value, start, end
         at, first = skip_space(text, end), False
     if skip_space(text, at + 1) != len(text):
@@ -161,4 +235,6 @@ def join_object(encoded: Mapping[str, bytes]) -> bytes:
 
 
 def join_array(encoded: list[bytes]) -> bytes:
-    return b"[%b]" % b",".join(encoded)
+    parts = [b","] * (2 * len(encoded) - 1)
+    parts[::2] = encoded
+    return b"".join([b"[", *parts, b"]"])  # one copy

@@ -13,6 +13,7 @@ UNSEEN_IMAGE = 1_100  # behind a URL or a file id; the upstream's usage corrects
 _UNSEEN_FILE = 2_000
 _TOKENS_A_PAGE = 1_200
 _HEADER_CHARACTERS = 200_000  # a JPEG may put thumbnails and colour profiles ahead of its size
+_FILE_PIECE = 1 << 22  # characters of base64
 _HIGH_PATCHES, _OLDER_ORIGINAL_PATCHES, _ORIGINAL_PATCHES = 2_500, 10_000, 30_000
 _GPT_VERSION = re.compile(r"gpt-(\d)(?:\.(\d{1,2}))?(?!\d)", re.IGNORECASE)  # Azure spells 3.5 as 35
 
@@ -57,8 +58,11 @@ def is_unseen(part: Json) -> bool:
     return not as_text(part.get("image_url")).startswith("data:")
 
 
-def _decoded(data_url: str) -> bytes:
-    encoded = data_url[data_url.find(",", 0, 200) + 1 :]
+def _data_start(data_url: str) -> int:
+    return data_url.find(",", 0, 200) + 1
+
+
+def _decoded(encoded: str) -> bytes:
     try:
         return binascii.a2b_base64(encoded[: len(encoded) // 4 * 4])
     except ValueError:
@@ -70,13 +74,22 @@ def _image_size(url: str) -> tuple[int, int] | None:
 
     if not url.startswith("data:"):
         return None
+    header = _decoded(url[_data_start(url) : _HEADER_CHARACTERS])
     try:
-        return Image.open(io.BytesIO(_decoded(url[:_HEADER_CHARACTERS])), formats=("PNG", "JPEG", "GIF", "WEBP")).size
+        return Image.open(io.BytesIO(header), formats=("PNG", "JPEG", "GIF", "WEBP")).size
     except (OSError, ValueError, Image.DecompressionBombError):
         return None
 
 
 def _file_tokens(data_url: str) -> int:
-    data = _decoded(data_url)
-    pages = sum(data.count(mark) - data.count(mark + b"s") for mark in (b"/Type /Page", b"/Type/Page"))
+    """A file is decoded a piece at a time, since it may be most of the memory there is."""
+    pages, tail = 0, b""
+    for at in range(_data_start(data_url), len(data_url), _FILE_PIECE):
+        data = tail + _decoded(data_url[at : at + _FILE_PIECE])
+        pages += _pages(data) - _pages(tail)
+        tail = data[-len(b"/Type /Pages") :]
     return pages * _TOKENS_A_PAGE or _UNSEEN_FILE
+
+
+def _pages(pdf: bytes) -> int:
+    return sum(pdf.count(mark) - pdf.count(mark + b"s") for mark in (b"/Type /Page", b"/Type/Page"))

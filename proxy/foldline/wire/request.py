@@ -4,17 +4,19 @@ Fields keep the bytes that the client sent, and a rewritten body is joined from 
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from foldline.errors import ApiError
 from foldline.wire import jsonio, tokens
-from foldline.wire.items import Item, encode_items, message
+from foldline.wire.items import Item, Sketch, encode_items, message
 from foldline.wire.jsonio import Json, as_count, as_list, as_object, as_text
+from foldline.wire.reader import Reader
 
 MAX_ITEMS = 1_000_000
+_SMALL_ITEM = 1_000  # bytes
 Changes = Mapping[str, bytes | None]  # encoded fields; None removes one
 
 INPUT_ARRAY = re.compile(rb'"input"[ \t\r\n]*:[ \t\r\n]*\[')
@@ -152,39 +154,74 @@ class Span(NamedTuple):
     end: int
 
 
-def read_request(body: bytes) -> tuple[Envelope, Iterator[Span]]:
-    """Raises ValueError if `body` isn't a JSON object. As in most parsers, the last of a repeated key counts."""
-    text = jsonio.check_values(body).decode()
-    encoded, values, input_at, spans = dict[str, bytes](), Json(), 0, iter(list[Span]())
-    for name, value, start, end in jsonio.members(text, "input"):
-        if name == "input" and isinstance(value, list):
-            check_count(len(value))
-            input_at, encoded[name] = len(text[:start].encode()) + 1, b"[]"
-            spans = _spans(text, value, start + 1, input_at)
-            values.pop(name, None)
-        else:
-            input_at = 0 if name == "input" else input_at
-            encoded[name], values[name] = text[start:end].encode(), value
-    return Envelope(encoded, jsonio.check_depth(values, body), input_at), spans if input_at else iter(())
+class _Parsed(NamedTuple):
+    """An element of the input that is yet to be made an item."""
+
+    value: object
+    raw: bytes
+    end: int
+
+    def span(self) -> Span:
+        return Span(Item(self.raw, jsonio.check_depth(self.value, self.raw)), self.end)
+
+
+def read_request(body: bytes, sketches: Sequence[Sketch] = ()) -> tuple[Envelope, list[Span]]:
+    """Raises ValueError if `body` isn't a JSON object. An item isn't parsed if the sketch in its place is of it."""
+    found: list[Span | _Parsed] = []
+
+    def read_input(reader: Reader) -> None:
+        found.clear()
+        for count, _ in enumerate(reader.entries(b"]")):
+            check_count(count + 1)
+            if count < len(sketches) and (item := sketches[count].item_at(body, reader.at)):
+                reader.skip(item.size)
+                found.append(Span(item, reader.at))
+            else:
+                # A large value is let go at once. Small ones wait, so that too many are refused at little cost.
+                parsed = _Parsed(*reader.value(), reader.at)
+                found.append(parsed.span() if len(parsed.raw) > _SMALL_ITEM else parsed)
+
+    envelope = _read_fields(body, read_input)
+    return envelope, [each if isinstance(each, Span) else each.span() for each in found] if envelope.input_at else []
 
 
 def read_envelope(body: bytes) -> Envelope:
-    return read_request(body)[0]
+    def skip_input(reader: Reader) -> None:
+        for count, _ in enumerate(reader.entries(b"]")):
+            check_count(count + 1)
+            reader.value()
+
+    return _read_fields(body, skip_input)
+
+
+def _read_fields(body: bytes, read_input: Callable[[Reader], None]) -> Envelope:
+    """As in most parsers, the last of a repeated key counts."""
+    reader, encoded, values, input_at = Reader(body), dict[str, bytes](), Json(), 0
+    reader.expect(b"{")
+    for _ in reader.entries(b"}"):
+        if not isinstance(name := reader.value()[0], str):
+            raise ValueError(f"expected a key before byte {reader.at}")
+        reader.expect(b":")
+        reader.skip_space()
+        if name == "input" and reader.takes(b"["):
+            input_at, encoded[name] = reader.at, b"[]"
+            values.pop(name, None)
+            read_input(reader)
+        else:
+            input_at = 0 if name == "input" else input_at
+            values[name], encoded[name] = reader.value()
+    reader.skip_space()
+    if reader.at != len(body):
+        raise ValueError(f"extra data at byte {reader.at}")
+    return Envelope(encoded, jsonio.check_depth(values, body), input_at)
 
 
 def read_items(body: bytes, at: int, *, resumed: bool = False, end: int | None = None) -> Iterator[Span]:
     """The input's items from byte `at`, which is just inside its bracket or, if `resumed`, just past an item."""
-    text = jsonio.check_values(body[at:end]).decode(errors="ignore" if end else "strict")
-    return _spans(text, jsonio.elements(text, 0, resumed=resumed), 0, at)
-
-
-def _spans(text: str, elements: Iterable[tuple[object, int, int]], done: int, at: int) -> Iterator[Span]:
-    """Character `done` of `text` is byte `at` of the body. Only ASCII lies between elements."""
-    for count, (value, start, stop) in enumerate(elements):
+    reader = Reader(body if end is None else body[:end], at)
+    for count, _ in enumerate(reader.entries(b"]", resumed=resumed)):
         check_count(count)
-        raw = text[start:stop].encode()
-        at, done = at + start - done + len(raw), stop
-        yield Span(Item(raw, jsonio.check_depth(value, raw)), at)
+        yield _Parsed(*reader.value(), reader.at).span()
 
 
 def check_count(items: int) -> None:
