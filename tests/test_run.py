@@ -12,6 +12,7 @@ import signal
 import sys
 
 import pytest
+from aiohttp import web
 
 from foldline.errors import ConfigError
 from foldline.launch.clients import client_of
@@ -139,12 +140,12 @@ def test_a_bad_inherited_url_is_named():
         client_of(["agent"], {"OPENAI_BASE_URL": "localhost:9"}, None)
 
 
-def codex_client(home, *arguments, login=None, config="", **environment):
+def codex_client(home, *arguments, login=None, config="", upstream=None, **environment):
     (home / "config.toml").write_text(config, encoding="utf-8")
     (home / "work.config.toml").write_text(f'openai_base_url = "{THIRD}"')
     if login:
         (home / "auth.json").write_text(json.dumps(login))
-    return client_of(["/bin/codex", *arguments], {"CODEX_HOME": str(home), **environment}, None)
+    return client_of(["/bin/codex", *arguments], {"CODEX_HOME": str(home), **environment}, upstream)
 
 
 @pytest.mark.parametrize(
@@ -210,3 +211,66 @@ async def test_the_real_codex_runs_past_the_window(upstream, tmp_path, case):
     assert (finished.code, finished.stdout.strip()) == (0, "All read."), finished.stderr[-3000:]
     assert re.search(r"; [1-9] compactions?, ", finished.stderr.splitlines()[-1])
     assert (upstream.refusals, {call.key for call in upstream.calls}) == ([], {key})
+
+
+@pytest.mark.parametrize(
+    ("state", "given", "base"),
+    [
+        ({"login": CHATGPT_LOGIN}, None, "/backend-api/codex"),
+        ({"login": CHATGPT_LOGIN}, OTHER, "/backend-api/codex"),
+        ({}, CHATGPT_UPSTREAM, "/backend-api/codex"),
+        ({"login": CHATGPT_LOGIN, "config": PROVIDER}, None, "/v1"),
+        ({"login": {"OPENAI_API_KEY": "k"}}, None, "/v1"),
+        ({}, OTHER, "/v1"),
+    ],
+)
+async def test_codex_gets_the_kind_of_base_that_it_had_and_the_proxy_serves_it(
+    tmp_path, proxy, agent, state, given, base
+):
+    running = await proxy()
+    url = codex_client(tmp_path, upstream=given, **state).url_at(running)
+    assert url == running.origin + base
+    for transport in ("history", "websocket"):
+        assert (await (await agent(url, transport)).step()).ok
+
+
+@pytest.mark.parametrize(
+    ("window", "config", "added"),
+    [
+        (None, "", []),
+        (244_800, "", []),
+        (450_000, "", ["-c", "model_context_window=500000"]),
+        (450_000, "model_context_window = 300000", []),
+    ],
+)
+def test_codexs_window_is_only_raised_and_the_users_own_stands(tmp_path, window, config, added):
+    command = codex_client(tmp_path, "exec", login=CHATGPT_LOGIN, config=config).command_for(OTHER, window)
+    assert command[3:] == [*added, "exec"]
+
+
+async def test_the_real_codex_uses_a_window_larger_than_its_own(upstream, tmp_path):
+    upstream.token_scale = 40  # so that a few short steps count as more than Codex's own threshold
+    codex = Codex(tmp_path, upstream.url, model="gpt-5.6-sol")
+    upstream.queue(items.function_call("exec_command", cmd="true", login=False))
+    upstream.script = lambda call: "All read."
+    command = [codex.program, "exec", "--skip-git-repo-check", "Read it."]
+    finished = await run_foldline("run", "--window", 780_000, "--", *command, env=codex.environment, cwd=codex.work)
+    assert (finished.code, finished.stdout.strip()) == (0, "All read."), finished.stderr[-3000:]
+    assert upstream.calls[0].tokens > 244_800
+    assert len(upstream.calls) == 2 and '"compacted"' not in codex.rollouts[0].read_text()
+
+
+async def test_the_real_codex_takes_the_proxy_for_chatgpt_and_stays_behind_it(upstream, tmp_path):
+    """Under that base, Codex could move to the origin of its workspace, and so go round the proxy."""
+    codex = Codex(tmp_path, upstream.url, websocket=True, openai_base_url=f"{upstream.origin}/backend-api/codex")
+    env = codex.environment | {"CODEX_REFRESH_TOKEN_URL_OVERRIDE": upstream.url}
+    del env["CODEX_API_KEY"]
+    log_in_with_chatgpt(codex)
+    elsewhere = upstream.origin.replace("http:", "https:")
+    found = {"accounts": [{"id": "a", "workspace_backend_origin": elsewhere, "account_routing_override": "us"}]}
+    upstream.intercept = lambda call: web.json_response(found) if call.path.endswith("/accounts/check") else None
+    upstream.script = lambda call: "Hello."
+    command = [codex.program, "exec", "--skip-git-repo-check", "Greet me."]
+    finished = await run_foldline("run", "--upstream", upstream.url, "--", *command, env=env, cwd=codex.work)
+    assert (finished.code, finished.stdout.strip()) == (0, "Hello."), finished.stderr[-3000:]
+    assert re.match(r"foldline: \d requests?, ", finished.stderr.splitlines()[-1])
