@@ -111,6 +111,19 @@ async def test_forget_asks_first(cli, store):
     assert await cli.json("list") == []
 
 
+async def test_only_its_own_flag_erases_usage(cli, store):
+    store.commit(everything(A))
+    with pytest.raises(ConfigError, match="--usage needs --account"):
+        await cli.run("forget", A, "--usage", "--yes")
+    assert "usage" not in (await cli.run("forget", "--account", "acct", input="y\n")).output
+    assert (await cli.json("list"), store.account_tokens("acct", "acct", 0)) == ([], 10)
+    assert (
+        "and the usage of account acct?"
+        in (await cli.run("forget", "--account", "acct", "--usage", input="y\n")).stderr
+    )
+    assert store.account_tokens("acct", "acct", 0) == 0
+
+
 async def test_damage_fails_verify_and_export(cli, store):
     invent(store, A, 5, every=2)
     assert (await cli.run("verify", "--scrub")).exit_code == 0

@@ -13,12 +13,13 @@ from foldline.errors import StoreError
 from foldline.store import Store, queries
 from foldline.store.records import Checkpoint, Conversation
 from foldline.wire import jsonio, steps
-from foldline.wire.items import Item, decode_items
+from foldline.wire.items import Item
+from foldline.wire.stored import decode_stored
 
 REDACTED = "Any text that the policy redacts was never archived."
 _NOTHING = (
     "Nothing of this conversation was archived. Under `store: false`, no items are kept before the first checkpoint,"
-    " and none at all if the policy sets `archive = false`."
+    " and none at all if the policy sets `archive = false`. A response that its client deletes leaves the archive."
 )
 
 
@@ -26,16 +27,19 @@ _NOTHING = (
 class Chain:
     """The items of a run of segments, without the leading instructions."""
 
-    raw: list[bytes] = field(default_factory=list)
+    raw: list[bytes] = field(default_factory=list)  # as stored: only `stored_item` makes one fit to show
     ends: dict[str, int] = field(default_factory=dict)  # where each segment stops
     digest: bytes = b""
     redacted: bool = False
 
     def items(self, start: int = 0, stop: int | None = None) -> Iterator[Item]:
-        return map(Item, islice(self.raw, start, stop))
+        return map(stored_item, islice(self.raw, start, stop))
 
     def find(self, checkpoint: Checkpoint, digest: bytes) -> int | None:
-        """How many items lead up to a digest at or past the checkpoint's fold, unless redaction changed them."""
+        """How many items lead up to a digest at or past the checkpoint's fold.
+
+        Store format 1 kept no fingerprints, so there a digest past a redacted item is not found.
+        """
         start, walk = checkpoint.folded_items, resumed_at(checkpoint.fold)
         if digest == walk.seed:
             return start
@@ -57,7 +61,8 @@ class Archive:
     output: list[Item] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def raw(self) -> list[bytes]:
+    def stored(self) -> list[bytes]:
+        """Every item, for `stored_item` to read."""
         if not self.chain.raw and not self.output:
             return []
         return [*(item.raw for item in self.preamble), *self.chain.raw, *(item.raw for item in self.output)]
@@ -81,9 +86,13 @@ def cursor_position(store: Store, chain: Chain, checkpoint: Checkpoint) -> int:
 
 def items_in(blob: bytes) -> list[Item]:
     try:
-        return decode_items(blob or b"[]")
+        return decode_stored(blob or b"[]")
     except ValueError:
         raise _damaged() from None
+
+
+def stored_item(raw: bytes) -> Item:
+    return items_in(b"[%b]" % raw)[0] if raw.startswith(b"[") else Item(raw)
 
 
 def read_chain(store: Store, segment_id: str) -> Chain:

@@ -51,9 +51,14 @@ def _pair_up(before: list[Entry], after: list[Entry]) -> None:
     for entry in reversed(after):
         if originals := unpaired[_identity(entry.item)]:
             original = originals.pop()
-            original.fate = entry.fate = "kept" if original.item.fingerprint == entry.item.fingerprint else "cut"
+            original.fate = entry.fate = "kept" if _content(original.item) == _content(entry.item) else "cut"
 
 
 def _identity(item: Item) -> tuple[str, str] | bytes:
     """The same for a call or result and a shortened copy of it."""
-    return (item.type, item.call_id) if item.call_id else item.fingerprint
+    return (item.type, item.call_id) if item.call_id else _content(item)
+
+
+def _content(item: Item) -> bytes:
+    """The fingerprint of the text that is shown, since only one side may have kept that of a redacted original."""
+    return Item(item.raw).fingerprint

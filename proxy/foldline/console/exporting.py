@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from foldline.console.archive import Archive, cursor_position, items_in, read_archive, resumed_at
+from foldline.console.archive import Archive, cursor_position, items_in, read_archive, resumed_at, stored_item
 from foldline.context.seals import is_sealed
 from foldline.context.splices import Exchange, spliced
 from foldline.errors import ConfigError
@@ -28,7 +28,7 @@ def request_body(store: Store, conversation: Conversation, *, compacted: bool) -
         archive.notes.append("The last response is left out, because its tool calls have no results yet.")
     if compacted and archive.checkpoint:
         items = _compacted(store, archive, archive.checkpoint)
-    elif not (items := [Item(raw) for raw in archive.raw()]):
+    elif not (items := list(map(stored_item, archive.stored()))):
         raise ConfigError(archive.notes[0] if archive.notes else "This conversation holds no items.")
     elif not archive.checkpoint:
         archive.notes.append("It has no checkpoint, so nothing is folded, and its instructions and tools weren't kept.")
@@ -56,8 +56,10 @@ def _compacted(store: Store, archive: Archive, checkpoint: Checkpoint) -> list[I
         return head
     start = cursor_position(store, archive.chain, checkpoint)
     tail = _with_recalls(store, checkpoint, [*archive.chain.items(start), *archive.output])
-    # Redaction changes the digests by which recalls are found, and reasoning is refused without the call it led to.
-    return head + (steps.detached(tail) if archive.chain.redacted and steps.can_detach(tail) else tail)
+    # Format 1 lost the digests of redacted items, by which recalls are found. Reasoning is refused without its call.
+    has_digests = resumed_at(checkpoint.cursor).head_after(archive.chain.items(start)) == archive.chain.digest
+    lacks_recalls = archive.chain.redacted and not has_digests
+    return head + (steps.detached(tail) if lacks_recalls and steps.can_detach(tail) else tail)
 
 
 def _with_recalls(store: Store, checkpoint: Checkpoint, items: list[Item]) -> list[Item]:

@@ -8,11 +8,10 @@ from typing import Generic, TypeVar
 import jinja2
 
 from foldline.console import chart, lookup, wording
-from foldline.console.archive import read_archive
+from foldline.console.archive import read_archive, stored_item
 from foldline.console.comparison import compare
 from foldline.console.overview import overview
 from foldline.store import Store, queries
-from foldline.wire.items import Item
 
 T = TypeVar("T")
 Query = Mapping[str, str]
@@ -70,8 +69,8 @@ def conversation(store: Store, id: str, query: Query) -> str:
 def history(store: Store, id: str, query: Query) -> str:
     found = lookup.conversation(store, id)
     archive = read_archive(store, found)
-    page = _page(archive.raw(), query.get("page"), _ITEMS)
-    return render("history", it=found, notes=archive.notes, page=page, items=[Item(raw) for raw in page.rows])
+    page = _page(archive.stored(), query.get("page"), _ITEMS)
+    return render("history", it=found, notes=archive.notes, page=page, items=list(map(stored_item, page.rows)))
 
 
 def checkpoint(store: Store, id: str, query: Query) -> str:

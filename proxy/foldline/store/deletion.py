@@ -5,10 +5,14 @@ from collections.abc import Iterable
 
 from foldline.store import erasure, tombstones
 from foldline.store.database import Database, Transaction
+from foldline.store.records import LOST_SEGMENT
 from foldline.store.tables import CHECKPOINTS, DRAFTS, HELD, LINKS, OUTPUT_ITEMS, SEGMENTS, SPLICES
 from foldline.wire import jsonio
 
 _IN_LINEAGE = "conversation IN (SELECT id FROM conversations WHERE root = ?)"
+_EARLIER_WINDOW = """UPDATE conversations SET "window" = COALESCE(
+    (SELECT "window" FROM links WHERE conversation = conversations.id ORDER BY created_at DESC LIMIT 1), '')
+    WHERE root = ? AND "window" = ?"""
 
 
 def delete_response(database: Database, account: str, id: str) -> str:
@@ -24,7 +28,8 @@ def delete_response(database: Database, account: str, id: str) -> str:
         transaction.run("DELETE FROM links WHERE id = ? AND account = ?", id, account)
         tombstones.add(transaction, id, account)
         if transaction.rows(f"SELECT 1 FROM links WHERE {_IN_LINEAGE} LIMIT 1", root):
-            _prune(transaction, account, root, conversation, segment, window, exchanges)
+            needed = _prune(transaction, account, root, conversation, segment, window)
+            _prune_exchanges(transaction, root, segment, exchanges, followed=set(needed.values()))
         else:
             _empty(transaction, account, root)
         erasure.announce(transaction, "drop", root)
@@ -62,15 +67,9 @@ def _exchanges_of(transaction: Transaction, account: str, conversation: str, lin
 
 
 def _prune(
-    transaction: Transaction,
-    account: str,
-    root: str,
-    conversation: str,
-    segment: str,
-    window: str,
-    exchanges: list[tuple[bytes, str]],
-) -> None:
-    """Takes what a deleted response leaves in a lineage that has other responses."""
+    transaction: Transaction, account: str, root: str, conversation: str, segment: str, window: str
+) -> dict[str, str]:
+    """Takes what a deleted response leaves among others. Returns the segments that those need, with their parents."""
     links = transaction.rows(f'SELECT conversation, segment, "window" FROM links WHERE {_IN_LINEAGE}', root)
     segments = transaction.rows(f"SELECT id, parent, conversation FROM segments WHERE {_IN_LINEAGE}", root)
     emptied = {conversation} - {owner for owner, _, _ in links}
@@ -78,17 +77,6 @@ def _prune(
     needed = _with_ancestors(parents, [end for _, end, _ in links])
     own = _with_ancestors(parents, [segment]) | {id for id, _, owner in segments if owner in emptied}
     doomed = _with_descendants(parents, own - needed)
-
-    for key in exchanges:  # one that a later response builds on waits for its segment to go
-        if any(parents[id] == segment for id in needed) and segment:
-            transaction.run("UPDATE splices SET segment = ? WHERE digest = ? AND tenant = ?", segment, *key)
-        else:
-            transaction.run("DELETE FROM splices WHERE digest = ? AND tenant = ?", *key)
-    followed = {parents[id] for id in needed}
-    waiting = f"SELECT digest, tenant, segment FROM splices WHERE segment <> '' AND {_IN_LINEAGE}"
-    for *key_columns, after in transaction.rows(waiting, root):
-        if after not in followed:
-            transaction.run("DELETE FROM splices WHERE digest = ? AND tenant = ?", *key_columns)
 
     for id in doomed:
         transaction.run("DELETE FROM segments WHERE id = ?", id)
@@ -107,12 +95,20 @@ def _prune(
     if emptied:
         transaction.run("""UPDATE conversations SET label = '', "window" = '' WHERE id = ?""", conversation)
         if not transaction.rows("SELECT 1 FROM conversations WHERE root = ? AND parent = ?", root, conversation):
-            transaction.run("DELETE FROM splices WHERE conversation = ?", conversation)
+            transaction.run("DELETE FROM splices WHERE conversation = ? AND segment = ''", conversation)
+    return {id: parents[id] for id in needed}
 
 
-_EARLIER_WINDOW = """UPDATE conversations SET "window" = COALESCE(
-    (SELECT "window" FROM links WHERE conversation = conversations.id ORDER BY created_at DESC LIMIT 1), '')
-    WHERE root = ? AND "window" = ?"""
+def _prune_exchanges(
+    transaction: Transaction, root: str, segment: str, exchanges: list[tuple[bytes, str]], followed: set[str]
+) -> None:
+    """A deleted response's exchange stays while another response goes on from the segment that it answered."""
+    for key in exchanges:
+        transaction.run("UPDATE splices SET segment = ? WHERE digest = ? AND tenant = ?", segment or LOST_SEGMENT, *key)
+    waiting = f"SELECT digest, tenant, segment FROM splices WHERE segment <> '' AND {_IN_LINEAGE}"
+    for digest, tenant, answered in transaction.rows(waiting, root):
+        if answered not in followed:
+            transaction.run("DELETE FROM splices WHERE digest = ? AND tenant = ?", digest, tenant)
 
 
 def _with_ancestors(parents: dict[str, str], ends: Iterable[str]) -> set[str]:

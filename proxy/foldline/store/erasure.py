@@ -82,8 +82,10 @@ def forget_account(database: Database, account: str, *, usage: bool = False) -> 
 
 def announce(transaction: Transaction, action: str, root: str = "") -> None:
     """Tells every proxy to drop caches. They all read every order several times a second, so it leaves few."""
-    transaction.run("DELETE FROM orders WHERE action = ? AND conversation = ?", action, root)
-    transaction.run(ORDERS.insert, *ORDERS.row(Order(secrets.token_hex(8), action, root, time.time())))
+    now = time.time()
+    outdated = "DELETE FROM orders WHERE action = ? AND (conversation = ? OR created_at < ?)"
+    transaction.run(outdated, action, root, now - _NOTICE_SECONDS)
+    transaction.run(ORDERS.insert, *ORDERS.row(Order(secrets.token_hex(8), action, root, now)))
 
 
 def lock_lineage(transaction: Transaction, root: str) -> dict[str, float]:

@@ -1,0 +1,39 @@
+"""From format 1 to format 2."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+from foldline.store import audit, open_store, schema
+from foldline.store.tables import CHECKPOINTS
+from tests.store.samples import checkpoint, turn
+
+MCP = {"type": "mcp", "server_label": "docs"}
+FUNCTION = {"type": "function", "name": "get", "parameters": {"properties": {"headers": {}, "authorization": {}}}}
+
+
+def context(**credentials):
+    tool = MCP | credentials
+    return {"model": "m", "tools": [tool, FUNCTION], "preamble": [{"type": "additional_tools", "tools": [tool]}]}
+
+
+def test_credentials_go_and_usage_stays(location, monkeypatch):
+    leaky = json.dumps(context(authorization="SECRET", headers={"x-key": "SECRET"})).encode()
+    clean = checkpoint("clean", conversation="", turn_context=json.dumps(context(), indent=1).encode())
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
+        with closing(open_store(location)) as old:
+            for each in (clean, *[checkpoint(id, conversation="", turn_context=leaky) for id in ("leaky", "damaged")]):
+                old.database.run(CHECKPOINTS.insert, *CHECKPOINTS.row(each))
+            old.database.run("UPDATE checkpoints SET checksum = 0 WHERE id = 'damaged'")
+            old.database.run("INSERT INTO usage VALUES ('acct', 0, '', 'name', 1, 10, 0, 2, 0, 0, 0)")
+    with closing(open_store(location, create=False)) as store:
+        assert json.loads(store.checkpoint("leaky").turn_context) == context()
+        assert store.checkpoint("clean") == clean
+        assert list(audit.faults(store.database)) == ["checkpoints damaged: its content does not match its checksum"]
+        assert not any(b"SECRET" in each for (each,) in store.database.rows("SELECT turn_context FROM checkpoints"))
+        store.commit([turn("new", input_tokens=100)])
+        assert store.database.rows("SELECT account_name, turns FROM usage") == [("name", 2)]
+        assert store.account_tokens("key", "acct", 0) == 112
+    if "://" not in location:
+        assert not any(b"SECRET" in file.read_bytes() for file in Path(location).parent.iterdir())
