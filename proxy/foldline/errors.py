@@ -25,5 +25,13 @@ class ProducerError(Exception):
         self.retryable, self.unsupported, self.retry_after = retryable, unsupported, retry_after
 
 
+class RefusedError(ProducerError):
+    """The upstream found a producer's request invalid, so a plainer one may work."""
+
+    def __init__(self, cause: str, *, names_tool_choice: bool) -> None:
+        super().__init__(cause)
+        self.names_tool_choice = names_tool_choice
+
+
 class NoRoomError(ProducerError):
     """This conversation leaves a producer no room, which says nothing against the producer."""

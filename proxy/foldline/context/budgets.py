@@ -2,6 +2,7 @@
 
 from dataclasses import astuple, dataclass
 
+from foldline.context.sizes import NO_LIMIT, Size
 from foldline.policy import Budgets
 from foldline.wire.edits import fair_share
 
@@ -40,6 +41,7 @@ class Space:
     fixed: int  # instructions, tools and preamble
     budgets: Budgets
     working: int  # the part of the limit that policy lets a conversation use
+    size: Size = NO_LIMIT  # what the items past the preamble may take, in bytes and images
 
     @property
     def usable(self) -> int:

@@ -4,6 +4,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from foldline.context.budgets import FULL, Space
+from foldline.context.sizes import Size
 from foldline.context.view import View
 from foldline.policy import Settings
 from foldline.wire import steps
@@ -26,6 +27,7 @@ class Pressure(NamedTuple):
     limit: int | None
     last_size: int  # tokens after the last checkpoint, or before the first item
     client_threshold: int | None = None
+    fill: float = 0  # its share of a limit in bytes or images
 
 
 def threshold(pressure: Pressure, settings: Settings) -> tuple[float, str]:
@@ -33,6 +35,8 @@ def threshold(pressure: Pressure, settings: Settings) -> tuple[float, str]:
     options = [(float("inf"), "")]
     if pressure.limit:
         options.append((pressure.limit * settings.compact_at, "context_limit"))
+    if pressure.fill:
+        options.append((pressure.tokens / pressure.fill * settings.compact_at, "context_limit"))
     if settings.compact_after:
         options.append((pressure.last_size + settings.compact_after, "growth"))
     if pressure.client_threshold:
@@ -41,7 +45,7 @@ def threshold(pressure: Pressure, settings: Settings) -> tuple[float, str]:
 
 
 def need(pressure: Pressure, settings: Settings, *, prepares: bool) -> Need:
-    if pressure.limit and pressure.tokens > pressure.limit * FULL:
+    if pressure.fill > 1 or (pressure.limit and pressure.tokens > pressure.limit * FULL):
         return Need.NOW
     compact_at, reason = threshold(pressure, settings)
     if pressure.tokens >= compact_at:
@@ -50,11 +54,12 @@ def need(pressure: Pressure, settings: Settings, *, prepares: bool) -> Need:
     return Need.PREPARE if prepares and pressure.tokens >= start + (compact_at - start) * _PREPARE_AT else Need.NONE
 
 
-def space(pressure: Pressure, settings: Settings, fixed: int, ratio: float) -> Space:
+def space(pressure: Pressure, settings: Settings, fixed: int, ratio: float, size: Size) -> Space:
     """In Foldline's own estimates, which the upstream counts `ratio` times as large."""
     limit = pressure.limit or max(_UNKNOWN_LIMIT, 2 * pressure.tokens)
     compact_at = min(limit * settings.compact_at, pressure.client_threshold or limit)
-    return Space(int(limit / ratio), fixed, settings.budgets, int(min(limit, compact_at / _USUAL_THRESHOLD) / ratio))
+    working = min(limit, compact_at / _USUAL_THRESHOLD)
+    return Space(int(limit / ratio), fixed, settings.budgets, int(working / ratio), size)
 
 
 def phase(view: View) -> str:

@@ -1,6 +1,7 @@
 """Carry the notes and the memory forward over newly folded items."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -8,7 +9,7 @@ from foldline.context import kept
 from foldline.context.history import History, digest
 from foldline.context.memory import Memory
 from foldline.context.notes import Material, Notes
-from foldline.context.redaction import redactor
+from foldline.context.redaction import Redactor
 from foldline.context.seals import Unsealed
 from foldline.context.view import View
 from foldline.policy import Settings
@@ -31,12 +32,17 @@ class Folded:
     def of(cls, view: View) -> Self:
         if not view.window:
             return cls()
-        checkpoint = view.window.checkpoint
-        return cls(view.fold, Notes.load(checkpoint.summary), Memory.load(checkpoint.memory))
+        return cls.stored(view.fold, view.window.notes, view.window.checkpoint.memory)
 
-    def advanced(self, history: History, position: int, settings: Settings) -> "Advance":
+    @classmethod
+    def stored(cls, position: int, notes: Notes, memory: bytes) -> Self:
+        try:
+            return cls(position, notes, Memory.load(memory))
+        except ValueError:  # another version's; with no hash of the patterns, `advanced` makes it again
+            return cls(position, replace(notes, patterns=""))
+
+    def advanced(self, history: History, position: int, settings: Settings, redact: Redactor) -> "Advance":
         """All the work that needs no material, so that it can be done while a producer runs."""
-        redact = redactor(settings.redact)
         patterns = digest(dumps([[each.pattern for each in group] for group in (settings.redact, settings.pins)])).hex()
         start = self._inheriting(history.items[:position])
         items = history.items[start.position : position]
@@ -56,9 +62,8 @@ class Folded:
         """A checkpoint that came back in a seal brings its data along."""
         for at in range(self.position, len(items)):
             if isinstance(item := items[at], Unsealed):
-                return Folded(
-                    at + 1, replace(Notes.load(item.notes), opaque=[], comp_hash=""), Memory.load(item.memory)
-                )
+                with suppress(ValueError):  # without its data, the message's text is the earlier summary
+                    return self.stored(at + 1, replace(Notes.load(item.notes), opaque=[], comp_hash=""), item.memory)
         return self
 
 

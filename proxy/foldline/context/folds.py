@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from foldline.context.budgets import Space
+from foldline.context import sizes
+from foldline.context.budgets import AIM, Space
 from foldline.context.decision import phase
 from foldline.context.view import View
 from foldline.wire import steps
@@ -26,7 +27,8 @@ def under_pressure(view: View, space: Space, growth: int, *, urgent: bool, reset
         return _only(_keeping(view, space, 0, newest=reset and phase(view) == "mid_turn"))
     recent = space.budget("recent_steps")
     found = _keeping(view, space, max(recent - int(growth * _OVERSHOOT), 0), newest=not growth)
-    if urgent and total_tokens(view.history.items[view.fold : found.best]) < space.usable * _SLIVER:
+    folded = view.history.items[view.fold : found.best]
+    if urgent and max(total_tokens(folded) / max(space.usable, 1), sizes.fill(folded, space.size)) < _SLIVER:
         return Folds(view.fold, [])  # the trouble is in the newest step
     return found
 
@@ -54,17 +56,20 @@ def _keeping(view: View, space: Space, recent: int, *, newest: bool) -> Folds:
     best, usable, size, counted = latest, [], 0, steps.settled(items)
     for cut in reversed(cuts):
         size, counted = size + total_tokens(items[cut:counted]), cut
-        if cut < latest and size > space.usable * _LONGEST_TAIL:
+        filled = sizes.fill(items[cut:], space.size)
+        if cut < latest and (size > space.usable * _LONGEST_TAIL or filled > _LONGEST_TAIL):
             break
         if cut <= latest:
             usable.append(cut)
-            best = cut if size <= recent else best
+            best = cut if size <= recent and filled <= AIM / 2 else best
     return Folds(best, usable)
 
 
 def is_worthwhile(view: View, fold: int, space: Space, size: int, growth: int) -> bool:
     """Whether folding there will free a tenth of a request of `size`, once it has grown by `growth`."""
     items = view.history.items
+    if sizes.fill(items[view.fold : fold], space.size) > 1 - _WORTHWHILE:
+        return True
     typed = total_tokens(item for item in items[:fold] if item.kind in (Kind.USER, Kind.INSTRUCTION))
     head = space.parts(typed=typed, injected=0, pinned=0, summary=0).total
     after = space.fixed + head + total_tokens(items[fold:])

@@ -7,7 +7,7 @@ from foldline.context import briefing, kept
 from foldline.context.budgets import Parts, Space
 from foldline.context.decision import phase
 from foldline.context.folding import Folded
-from foldline.context.redaction import redacted
+from foldline.context.redaction import Redactor
 from foldline.context.view import View
 from foldline.policy import Settings
 from foldline.wire import steps, tokens
@@ -27,6 +27,7 @@ class Terms:
     view: View
     space: Space
     settings: Settings
+    redact: Redactor
     recall: bool  # the model can read back what is cut
     index: bool  # the name index is wanted
 
@@ -38,7 +39,7 @@ class Terms:
         return int(min(self.space.usable * _LOADED_TOOLS, room * _LOADED_TOOLS_OF_ROOM))
 
     def redacted(self, items: list[Item]) -> list[Item]:
-        return redacted(items, self.settings.redact)
+        return self.redact.items(items)
 
 
 class Head:

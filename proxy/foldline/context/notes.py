@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from foldline.wire import jsonio
+from foldline.wire import versions
 from foldline.wire.items import Item
 
 _MOST_GAPS = 6
+_MADE = {"summary": str, "opaque": list, "comp_hash": str}
+_MATERIAL = _MADE | {"implementation": str, "unseen_steps": int, "keep": list, "detail": str}
+_NOTES = _MADE | {"steps": int, "gaps": list, "pinned": list, "patterns": str}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,10 +31,14 @@ class Material:
 
     @classmethod
     def load(cls, data: bytes) -> Self:
-        return cls(**_fields(data))
+        """Raises ValueError for another version's."""
+        saved = versions.load(data, _MATERIAL)
+        made = saved["summary"], [Item(raw.encode()) for raw in saved["opaque"]], saved["comp_hash"]
+        return cls(saved["implementation"], *made, saved["unseen_steps"], saved["keep"], saved["detail"])
 
     def dump(self) -> bytes:
-        return _dump(self)
+        own = {"implementation": self.implementation, "unseen_steps": self.unseen_steps}
+        return versions.dump(_made(self) | own | {"keep": self.keep, "detail": self.detail})
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +53,14 @@ class Notes:
 
     @classmethod
     def load(cls, data: bytes) -> Self:
-        return cls(**_fields(data))
+        """Raises ValueError for another version's."""
+        saved = versions.load(data, _NOTES)
+        made = saved["summary"], [Item(raw.encode()) for raw in saved["opaque"]], saved["comp_hash"]
+        return cls(*made, saved["steps"], saved["gaps"], saved["pinned"], saved["patterns"])
 
     def dump(self) -> bytes:
-        return _dump(self)
+        own = {"steps": self.steps, "gaps": self.gaps, "pinned": self.pinned, "patterns": self.patterns}
+        return versions.dump(_made(self) | own)
 
     def after(self, material: Material, steps: int, earlier_summaries: Sequence[str]) -> "Notes":
         """With `steps` more folded. A producer saw all that these notes showed, so its material takes their place."""
@@ -76,11 +87,6 @@ class Notes:
         return [*self.gaps, [self.steps + 1, self.steps + unseen]][-_MOST_GAPS:]
 
 
-def _fields(data: bytes) -> jsonio.Json:
-    fields: jsonio.Json = jsonio.loads(data)
-    return fields | {"opaque": [Item(raw.encode()) for raw in fields["opaque"]]}
-
-
-def _dump(value: Material | Notes) -> bytes:
-    fields = {name: getattr(value, name) for name in value.__slots__}
-    return jsonio.dumps(fields | {"opaque": [item.raw.decode() for item in value.opaque]})
+def _made(value: Material | Notes) -> dict[str, object]:
+    opaque = [item.raw.decode() for item in value.opaque]
+    return {"summary": value.summary, "opaque": opaque, "comp_hash": value.comp_hash}

@@ -11,13 +11,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import takewhile
 
-from foldline.context import briefing, kept, trimming
-from foldline.context.budgets import Space
+from foldline.context import briefing, kept, sizes, trimming
+from foldline.context.budgets import AIM
 from foldline.context.decision import phase
 from foldline.context.folding import Folded
 from foldline.context.head import Head, Terms
-from foldline.context.view import View
-from foldline.policy import Settings
 from foldline.wire import steps
 from foldline.wire.items import Item, Kind, total_tokens
 
@@ -33,8 +31,8 @@ class Replacement:
     fits: bool
 
 
-def build(view: View, folded: Folded, space: Space, settings: Settings, *, recall: bool, index: bool) -> Replacement:
-    return _Builder(Terms(view, space, settings, recall=recall, index=index)).build(folded)
+def build(terms: Terms, folded: Folded) -> Replacement:
+    return _Builder(terms).build(folded)
 
 
 class _Builder:
@@ -76,21 +74,20 @@ class _Builder:
         return trimming.from_cut(before + self.view.between(position, self.ended), position)
 
     def _folded_to(self, head: Head, position: int) -> Head:
-        return Head(self.terms, head.folded.advanced(self.view.history, position, self.terms.settings).completed())
+        terms = self.terms
+        return Head(terms, head.folded.advanced(self.view.history, position, terms.settings, terms.redact).completed())
 
     def _assemble(self, head: Head, tail: list[Item], *, squeezed: bool) -> Replacement:
         history, fold = self.view.history, head.folded.position
         items, injected = head.lay_out(self.room - total_tokens(tail), tail)
-        laid_out = self._placed(injected, items, tail)
+        size = self.terms.space.size.less(sizes.size_of(history.items[self.ended :]))
+        laid_out = sizes.without_oldest_media(self._placed(injected, items, tail), size, AIM)
         fits = total_tokens(laid_out) <= self.room
         # A cursor follows something that the model wrote, so that only the holder of this history can match it.
         untouched = tail == self.view.between(fold, self.ended) and laid_out[len(laid_out) - len(tail) :] == tail
         if untouched and history.first_output is not None and fold > history.first_output:
             return Replacement(laid_out[: len(laid_out) - len(tail)], fold, head.folded, squeezed=squeezed, fits=fits)
-        frozen = dict(zip(tail, self.terms.redacted(tail), strict=True))
-        return Replacement(
-            [frozen.get(item, item) for item in laid_out], self.ended, head.folded, squeezed=squeezed, fits=fits
-        )
+        return Replacement(self.terms.redacted(laid_out), self.ended, head.folded, squeezed=squeezed, fits=fits)
 
     def _placed(self, injected: dict[Hashable, Item], head: list[Item], tail: list[Item]) -> list[Item]:
         """Before a turn, injected context comes last. Mid-turn, it precedes the last real user message."""

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from foldline.context.history import History, digest
-from foldline.wire import edits, jsonio, steps
+from foldline.context.redaction import Redactor
+from foldline.wire import jsonio, steps
 from foldline.wire.items import Item, Kind
 
 
@@ -19,11 +20,14 @@ class Exchange:
 
     @classmethod
     def load(cls, data: bytes) -> Self:
-        shown, hidden = jsonio.loads(data)
-        return cls(shown, [(offset, Item(raw.encode())) for offset, raw in hidden])
+        """Version 1 is an array of two. Any other shape counts as lost."""
+        match jsonio.loads(data):
+            case [list(shown), list(hidden)]:
+                return cls(shown, [(offset, Item(raw.encode())) for offset, raw in hidden])
+        return cls([], [])
 
-    def dump(self, redact: edits.Rewrite) -> bytes:
-        hidden = [(offset, edits.redacted(item, redact).raw.decode()) for offset, item in self.hidden]
+    def dump(self, redact: Redactor) -> bytes:
+        hidden = [(offset, redact.for_store(item).raw.decode()) for offset, item in self.hidden]
         return jsonio.dumps([self.shown, hidden])
 
     def woven(self, output: Sequence[Item]) -> list[Item]:

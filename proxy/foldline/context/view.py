@@ -6,9 +6,12 @@ from types import MappingProxyType
 from typing import NamedTuple, Self
 
 from foldline.context.history import History
+from foldline.context.notes import Notes
 from foldline.context.splices import Exchange, spliced
 from foldline.store.records import Checkpoint
-from foldline.wire.items import Item, Kind, decode_items, total_tokens
+from foldline.wire import tool_secrets
+from foldline.wire.items import Item, Kind, total_tokens
+from foldline.wire.stored import decode_stored
 
 
 @dataclass(slots=True, eq=False)
@@ -17,12 +20,15 @@ class Window:
 
     checkpoint: Checkpoint
     items: list[Item]
+    notes: Notes
     cursor_hint: int = 0
     anchor_hint: int = 0
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Self:
-        return cls(checkpoint, decode_items(checkpoint.replacement))
+    def of(cls, checkpoint: Checkpoint, history: History) -> Self:
+        """Raises ValueError if it was written in a version that this one can't read."""
+        items = tool_secrets.with_secrets(decode_stored(checkpoint.replacement), history.items)
+        return cls(checkpoint, items, Notes.load(checkpoint.summary))
 
     def cursor_in(self, history: History) -> int | None:
         """None unless `history` is one that this checkpoint was made for."""

@@ -113,7 +113,7 @@ class Api:
 
     async def _stored(self, request: web.Request, caller: Caller, parts: list[str], path: str) -> web.StreamResponse:
         """Requests about a stored response or conversation."""
-        services, account = self._services, self._services.account_of(caller)
+        services, account = self._services, self._services.identify(caller).account
         link = await retrieval.stored_link(services, account, parts[1]) if parts[0] == endpoints.RESPONSES else None
         if link and request.method != "DELETE":
             # Of a response in several rounds, the first has the client's input and the last the outcome.
@@ -123,13 +123,36 @@ class Api:
             notes = LinkNotes.of(link)
             if notes.pending or notes.disguise:
                 return await self._retrieve(caller, link, path)
-        response = await relay.relay(services.upstream, request, caller, path)
-        if request.method == "DELETE" and response.status < 300:
+        if request.method == "DELETE":
+            return await self._delete(request, caller, parts, path, link)
+        return await relay.relay(services.upstream, request, caller, path)
+
+    async def _delete(
+        self, request: web.Request, caller: Caller, parts: list[str], path: str, link: Link | None
+    ) -> web.Response:
+        """Foldline's copy is gone before the client hears that the upstream's is."""
+        services, account = self._services, self._services.identify(caller).account
+        upstream, ledger = services.upstream, services.ledger
+        answer = await upstream.call("DELETE", upstream.url(path, caller.query), caller.headers, None, streams=False)
+        try:
+            body = await answer.read()
+        finally:
+            await answer.close()
+        if answer.status < 300 or answer.status == 404:  # a retry finds it gone upstream
+            await self._engine.flush()
+            if parts[0] == endpoints.RESPONSES:
+                root = await ledger.change(ledger.store.delete_response, account, parts[1])
+                roots = None if root is None else [root]
+            else:
+                roots = await ledger.change(ledger.store.delete_held, account, parts[1])
             services.held.drop(account, parts[1])
             services.chains.drop(account, parts[1])
+            if roots is None:
+                raise ApiError(503, "store_unavailable", "Foldline's own copy could not be deleted. Try again.")
+            self._engine.drop_lineages(set(roots))
             if link:
                 await retrieval.delete(services, caller, link)
-        return response
+        return web.Response(status=answer.status, headers=answer.headers, body=body)
 
     async def _retrieve(self, caller: Caller, link: Link, path: str) -> web.Response:
         upstream = self._services.upstream

@@ -5,11 +5,11 @@ import asyncio
 import aiohttp
 from multidict import CIMultiDict
 
-from foldline.engine.headers import own_call_headers
+from foldline.engine.headers import own_call_headers, with_lite_mark
 from foldline.engine.ports import Answer, Caller, Headers
 from foldline.engine.upstream import NETWORK_ERRORS, Upstream
 from foldline.errors import ApiError
-from foldline.wire import endpoints, reply, request, sse
+from foldline.wire import endpoints, jsonio, models, reply, request, sse
 from foldline.wire.frames import CREATED, ERROR, Frame
 
 _BUFFERED_FRAMES = 4_096  # past this the upstream's socket waits for the client
@@ -147,6 +147,6 @@ class BridgeLine:
         if warm_up := request.warm_up_in(body):
             return _WarmUp(warm_up.model)
         url = self._upstream.url(endpoints.CREATE, self._caller.query)
-        return await self._upstream.call(
-            "POST", url, own_call_headers(self._caller), request.over_http(body), streams=True
-        )
+        lite = models.lite_mark(jsonio.load_object(body) if b"responses_lite" in body else {}, self._caller.seen)
+        headers = with_lite_mark(own_call_headers(self._caller), lite)
+        return await self._upstream.call("POST", url, headers, request.over_http(body), streams=True)

@@ -12,7 +12,7 @@ from foldline.doors.lanes import Lane, LaneSink
 from foldline.doors.socket_lines import BridgeLine, SocketLine
 from foldline.engine.engine import Engine, own_fault, refuse
 from foldline.engine.lifecycle import MANUAL_HEADER
-from foldline.engine.ports import Caller, Incoming
+from foldline.engine.ports import Caller, Incoming, LaneMemory
 from foldline.engine.resolve import UnreadableError
 from foldline.engine.upstream import HandshakeRefusedError
 from foldline.errors import ApiError
@@ -28,6 +28,7 @@ class Connection:
     def __init__(self, engine: Engine, caller: Caller, door: str) -> None:
         self._engine, self._caller, self._door = engine, caller, door
         self._lanes: dict[str, Lane] = {}
+        self._memories: list[LaneMemory] = []
         self._turns: set[asyncio.Task[None]] = set()
         self._far: aiohttp.ClientWebSocketResponse | None = None
 
@@ -93,7 +94,8 @@ class Connection:
         if name not in self._lanes:
             upstream = self._engine.services.upstream
             line = BridgeLine(upstream, self._caller) if self._far is None else SocketLine(self._far, upstream)
-            self._lanes[name] = Lane(line, LaneSink(self._near, name))
+            self._memories.append(LaneMemory(neighbours=self._memories))
+            self._lanes[name] = Lane(line, LaneSink(self._near, name), self._memories[-1])
         return self._lanes[name]
 
     def _begin_turn(self, lane: Lane, data: bytes | None) -> None:
@@ -115,6 +117,7 @@ class Connection:
                 lane=lane.memory,
                 under_way=not data,
             )
+            latest = lane.memory.latest
             with suppress(ConnectionError):
                 try:
                     await self._engine.respond(incoming, lane.sink)
@@ -124,6 +127,8 @@ class Connection:
                     raise
                 except Exception as error:
                     await refuse(lane.sink, own_fault(error))
+                if lane.memory.latest == latest:  # as upstream, a failed turn evicts the response before it
+                    lane.memory.latest, lane.memory.chain = "", None
                 while lane.asides:
                     await lane.sink.frame(lane.asides.pop(0))
             if MANUAL_HEADER in self._caller.seen and not warm_up_in(lane.line.request):  # once, not at each turn

@@ -55,9 +55,9 @@ def conversation(s: Situation) -> Conversation:
         old.root,
         old.parent,
         account_name=s.resolved.account_name,
-        label=clients.label(seen) or old.label,
-        client=seen.get("user-agent", "")[:200],
-        model=s.envelope.model,
+        label=s.redact(clients.label(seen))[:200] or old.label,
+        client=s.redact(seen.get("user-agent", ""))[:200],
+        model=s.redact(s.envelope.model),
         head=s.trail.head or old.head,
         window=s.view.window_id,
         created_at=old.created_at,
@@ -78,8 +78,9 @@ def turn(s: Situation, purpose: str, model: str, usage: Usage) -> Turn:
         root=owner.root,
         account=s.account,
         at=time.time(),
+        payer=s.payer,
         purpose=purpose,
-        model=model,
+        model=s.redact(model),
         window=s.view.window_id,
         input_tokens=usage.input,
         cached_tokens=usage.cached,
@@ -134,15 +135,22 @@ def has_quota(quota: Quota) -> bool:
     return quota.account is not None or quota.conversation is not None
 
 
-async def check_quota(services: Services, quota: Quota, account: str, root: str | None) -> None:
-    """Raises a 429 once a quota is spent. Where the store can't say, the request goes on."""
+async def check_quota(services: Services, quota: Quota, account: str, payer: str, root: str | None) -> None:
+    """Raises a 429 once a quota is spent. What the store can't take or tell is counted from memory."""
     ledger = services.ledger
+
+    def latest(key: object, stored: int | None) -> int:
+        if stored is not None:
+            services.spent[key] = stored
+        return services.spent.get(key, 0)
+
     if root and quota.conversation is not None:
-        used = await ledger.read(ledger.store.lineage_tokens, root)
+        used = latest(root, await ledger.read(ledger.store.lineage_tokens, root)) + ledger.unwritten[root]
         _refuse_past(used, quota.conversation, "This conversation, with its forks,")
     if quota.account is not None:
-        used = await ledger.read(ledger.store.account_tokens, account, account, _period_start(quota.period))
-        _refuse_past(used, quota.account, "This account", quota.period)
+        since = _period_start(quota.period)
+        used = latest((payer, since), await ledger.read(ledger.store.account_tokens, payer, account, since))
+        _refuse_past(used + ledger.unwritten_since(payer, since), quota.account, "This account", quota.period)
 
 
 def _refuse_past(used: int | None, quota: int, subject: str, period: str = "") -> None:

@@ -3,19 +3,11 @@
 import asyncio
 import time
 
-from foldline.context.redaction import redacted
 from foldline.engine.situation import Situation
 from foldline.engine.trails import new_id
-from foldline.policy import Settings
 from foldline.store.records import Segment
-from foldline.wire.items import Item, encode_items
 
 _HEAVY_BYTES = 40_000  # more than this is redacted in a thread
-
-
-def encoded(items: list[Item], settings: Settings) -> bytes:
-    """Items as the store may hold them."""
-    return encode_items(redacted(items, settings.redact))
 
 
 async def archive(s: Situation) -> tuple[str, list[Segment]]:
@@ -29,8 +21,8 @@ async def archive(s: Situation) -> tuple[str, list[Segment]]:
         parent, start = "", 0
     if not (items := history.items[start:]):
         return parent, []
-    is_slow = bool(s.settings.redact) and sum(len(item.raw) for item in items) > _HEAVY_BYTES
-    data = await asyncio.to_thread(encoded, items, s.settings) if is_slow else encoded(items, s.settings)
+    is_slow = sum(len(item.raw) for item in items) > _HEAVY_BYTES
+    data = await asyncio.to_thread(s.redact.stored, items) if is_slow else s.redact.stored(items)
     owner = trail.conversation
     segment = Segment(
         id=new_id(),

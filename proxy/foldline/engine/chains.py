@@ -1,7 +1,7 @@
 """The history behind a `previous_response_id`: from memory, else the store, else read back from the upstream."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from urllib.parse import quote
 
@@ -15,12 +15,14 @@ from foldline.engine.upstream import Upstream
 from foldline.errors import ApiError
 from foldline.store import Store
 from foldline.store.records import Link
-from foldline.wire import endpoints, jsonio, listings, steps, tools
+from foldline.wire import endpoints, failures, listings, steps, tools, versions
 from foldline.wire.items import Item, Kind, decode_items
 from foldline.wire.jsonio import Json
 from foldline.wire.outcome import Outcome
+from foldline.wire.stored import decode_stored
 
 _LONGEST_READ_BACK = 1_000  # responses
+_LINK_NOTES = {"model": str, "archived": bool, "pending": bool, "conversation": str, "deferred": str}
 
 
 @dataclass(eq=False)
@@ -37,7 +39,14 @@ class Chain:
     partial: bool = False  # its start is out of reach
     may_return: bool = False  # but only for now, so the next request asks again
     conversation: str = ""
+    made_in: str = ""  # its conversation, where it comes from memory
     fresh: bool = True  # just loaded, so none of it is counted yet
+
+    @property
+    def missing(self) -> str:
+        """The response that stands in for its start, if that is out of reach."""
+        first = self.history.items[0] if self.partial and self.history.items else None
+        return first.id if first and first.kind is Kind.REFERENCE else ""
 
     @property
     def ends_in_recall(self) -> bool:
@@ -58,12 +67,36 @@ class LinkNotes:
     conversation: str = ""  # held upstream; it gets `deferred` and the output when the response is done
     deferred: str = "[]"
 
+    partial: bool = False
+    may_return: bool = False
+
     @staticmethod
     def of(link: Link) -> "LinkNotes":
-        return LinkNotes(**jsonio.load_object(link.notes))
+        """With another version's notes, the response is read back from the upstream."""
+        try:
+            saved = versions.load(link.notes, _LINK_NOTES)
+        except ValueError:
+            return LinkNotes(archived=False)
+        return LinkNotes(
+            saved["model"],
+            saved["archived"],
+            saved["pending"],
+            saved.get("disguise"),
+            saved["conversation"],
+            saved["deferred"],
+            saved.get("partial", False),
+            saved.get("may_return", False),
+        )
 
     def dump(self) -> bytes:
-        return jsonio.dumps({name: getattr(self, name) for name in self.__slots__})
+        state = {
+            "archived": self.archived,
+            "pending": self.pending,
+            "partial": self.partial,
+            "may_return": self.may_return,
+        }
+        later = {"conversation": self.conversation, "deferred": self.deferred}
+        return versions.dump({"model": self.model, "disguise": self.disguise} | state | later)
 
 
 def response_path(response_id: str) -> str:
@@ -83,6 +116,8 @@ async def list_items(upstream: Upstream, caller: Caller, path: str, after: str =
     items: list[Item] = []
     while True:
         status, page = await upstream.fetch(caller, path, listings.page_query(after))
+        if listings.is_locked(failures.error_in(page)):
+            raise ApiError(503, "listing_failed", "The conversation is locked.")
         if status != 200 or not listings.is_page(page):
             raise ApiError(max(status, 400), "listing_failed", "The upstream would not list the items.")
         found, more = listings.read_page(page)
@@ -109,17 +144,37 @@ class Chains:
     def drop(self, account: str, response_id: str) -> None:
         self._recent.pop((account, response_id), None)
 
+    def drop_conversations(self, conversations: set[str]) -> None:
+        for key in [key for key, chain in self._recent.items() if chain.made_in in conversations]:
+            del self._recent[key]
+
     def clear(self) -> None:
         self._recent.clear()
 
     async def restore(self, link: Link) -> Chain | None:
         """None where the store lacks any of its history."""
-        store = self._ledger.store
-        before = await self._ledger.read(_archived, store, link) if LinkNotes.of(link).archived else None
+        notes = LinkNotes.of(link)
+        before = await self._ledger.read(_archived, self._ledger.store, link) if notes.archived else None
         if before is None:
             return None
-        output, owed = decode_items(link.output), decode_items(link.owed)
-        return Chain(self._seals, before, output, link.upstream_id, link.window, owed, conversation=link.conversation)
+        output, owed = decode_stored(link.output), decode_items(link.owed)
+        chain = Chain(self._seals, before, output, link.upstream_id, link.window, owed, conversation=link.conversation)
+        return replace(chain, partial=notes.partial, may_return=notes.may_return)
+
+    async def completed(self, caller: Caller, account: str, chain: Chain) -> Chain:
+        """A partial chain with its start put back, if the store or the upstream now has that."""
+        tried = {""}
+        while (missing := chain.missing) not in tried:
+            tried.add(missing)
+            link = await self._ledger.read(self._ledger.store.link, account, missing)
+            start = self.remembered(account, missing) or (await self.restore(link) if link else None)
+            if not start and chain.may_return:
+                start = await self.read_back(caller, account, link.upstream_id if link else missing)
+            if start:
+                whole = self._seals.absorb(start.history, chain.history.items[1:])
+                chain = replace(chain, before=whole, output=[], partial=start.partial, may_return=start.may_return)
+                chain.window, chain.conversation, chain.fresh = start.window, start.conversation, True
+        return chain
 
     async def read_back(self, caller: Caller, account: str, response_id: str) -> Chain:
         """Where the upstream won't tell, a partial chain, which passes through."""
@@ -156,7 +211,7 @@ class Chains:
         """Lets the memory, recall and the count see what a reference stands for, where Foldline saw it made."""
         if wanted := {item.id: item for item in items if item.kind is Kind.REFERENCE and not item.referent}:
             for link in await self._ledger.read(self._ledger.store.links_holding, account, list(wanted)) or ():
-                for item in decode_items(link.output):
+                for item in decode_stored(link.output):
                     if item.id in wanted:
                         wanted[item.id].referent = item
 
@@ -169,5 +224,5 @@ def _archived(store: Store, link: Link) -> History | None:
     segments = store.segments(link.segment) if link.segment else []
     if segments is None:
         return None
-    items = [item for segment in segments for item in decode_items(segment.items)]
-    return History(link.account).extended(decode_items(link.preamble) + items)
+    items = [item for segment in segments for item in decode_stored(segment.items)]
+    return History(link.account).extended(decode_stored(link.preamble) + items)

@@ -5,6 +5,7 @@ A fault in any stage ahead of the upstream costs quality, not the request: it go
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -30,7 +31,7 @@ from foldline.engine.upstream import Upstream
 from foldline.errors import ApiError, StoreError
 from foldline.policy import PolicySource
 from foldline.store import Store
-from foldline.wire import failures
+from foldline.wire import failures, request
 
 _TICK_SECONDS = 0.2  # how soon counts are written, and orders and policy changes are seen
 _EXPIRY_SECONDS = 600
@@ -38,7 +39,7 @@ _EXPIRY_SECONDS = 600
 
 async def refuse(sink: Sink, error: ApiError, headers: dict[str, str] | None = None) -> None:
     answer = CIMultiDict({"content-type": "application/json", **(headers or {})})
-    if error.status == 429:
+    if error.code == "insufficient_quota":
         answer["x-should-retry"] = "false"
     await sink.whole(error.status, answer, failures.error_body(error))
 
@@ -46,6 +47,15 @@ async def refuse(sink: Sink, error: ApiError, headers: dict[str, str] | None = N
 def own_fault(error: Exception) -> ApiError:
     faults.report("request_failed", error)
     return ApiError(500, "foldline_error", f"Foldline failed: {logs.describe(error)}")
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        try:
+            await chore()
+        except Exception as error:
+            faults.report("housekeeping_failed", error)
+        await asyncio.sleep(seconds)
 
 
 class Engine:
@@ -65,9 +75,10 @@ class Engine:
             held=HeldConversations(upstream, cache_bytes // 8),
         )
         self._lifecycle = Lifecycle(cache_bytes // 4)
-        ledger.on_loss = self._forget
-        self._forgotten: set[str] = set()
-        self._chores = [asyncio.create_task(self._keep_up()), asyncio.create_task(self._expire())]
+        ledger.on_loss = self._give_up_writes
+        self._noticed: set[str] = set()
+        chores = [(self._follow_policy, _TICK_SECONDS), (self._keep_up, _TICK_SECONDS), (self._expire, _EXPIRY_SECONDS)]
+        self._chores = [asyncio.create_task(_repeat(*chore)) for chore in chores]
 
     async def respond(self, incoming: Incoming, sink: Sink) -> None:
         """Answers a request for a response. Raises UnreadableError if it can only be passed on as it is."""
@@ -82,6 +93,11 @@ class Engine:
         except UnreadableError:
             entry.status = 0  # whoever passes it on logs it
             raise
+        except ConnectionError:
+            raise
+        except Exception:
+            entry.status, entry.error = 500, "foldline_error"
+            raise
         finally:
             if entry.status:
                 self.services.afterwards.add(partial(entry.write, time.monotonic()))
@@ -89,7 +105,9 @@ class Engine:
     async def _answer(self, s: Situation, sink: Sink, entry: LogEntry) -> None:
         if accounting.has_quota(s.settings.quota) and not s.settings.shadow:
             await retrieval.settle_finished(self.services, s.incoming.caller, s.account)
-            await accounting.check_quota(self.services, s.settings.quota, s.account, s.trail.conversation.root)
+            await accounting.check_quota(self.services, s.settings.quota, s.account, s.payer, s.trail.conversation.root)
+        if s.incoming.compact_endpoint and not s.envelope.model and not s.settings.shadow:
+            raise request.missing_model()
         if s.incoming.compact_endpoint or s.body.asks_compaction:
             entry.status = await native.compact_for_client(s, self._lifecycle, sink)
             return
@@ -115,43 +133,54 @@ class Engine:
 
     async def admit_ungoverned(self, caller: Caller, what: str, model: str = "") -> None:
         """Raises ApiError if policy refuses a generation that Foldline can't compact."""
-        account = self.services.account_of(caller)
+        account, payer, _ = self.services.identify(caller)
         settings = self.services.settings_for(caller, account, model).settings
         if settings.shadow:
             return
         if settings.refuse_ungoverned:
             text = f"Your organisation's Foldline policy refuses {what}, which it can't govern. Use the Responses API."
             raise ApiError(403, "ungoverned_endpoint", text)
-        await accounting.check_quota(self.services, settings.quota, account, None)
+        await accounting.check_quota(self.services, settings.quota, account, payer, None)
+
+    async def _follow_policy(self) -> None:
+        self.services.policies.refresh()
 
     async def _keep_up(self) -> None:
         services = self.services
-        while True:
-            services.policies.refresh()
-            if (orders := await services.ledger.read(services.ledger.store.orders)) is not None:
-                forgotten = {order.id for order in orders if order.action == "forget"}
-                if forgotten - self._forgotten:
-                    self._forget()
-                self._forgotten = forgotten
-                services.orders.clear()
-                services.orders.update({order.conversation: order for order in orders if order.conversation})
-            await services.ledger.commit()
-            await asyncio.sleep(_TICK_SECONDS)
+        await services.ledger.commit()
+        if (orders := await services.ledger.read(services.ledger.store.orders)) is None:
+            return
+        notices = [order for order in orders if order.action in ("forget", "drop")]
+        fresh = [order for order in notices if order.id not in self._noticed]
+        self._noticed = {order.id for order in notices}
+        if any(order.action == "forget" for order in fresh):
+            self._clear_caches()
+        elif fresh:
+            self.drop_lineages({order.conversation for order in fresh})
+        services.orders.clear()
+        services.orders.update({order.conversation: order for order in orders if order.id not in self._noticed})
 
-    def _forget(self) -> None:
+    def drop_lineages(self, roots: set[str]) -> None:
+        """Some of their content was deleted, and the caches may refer to it."""
+        self.services.afterwards.settle()
+        dropped = self.services.trails.drop_lineages(roots)
+        self.services.chains.drop_conversations({conversation.id for conversation in dropped})
+        self.services.held.drop_accounts({conversation.account for conversation in dropped})
+
+    def _clear_caches(self) -> None:
         """The store no longer has what the caches may refer to."""
         services = self.services
         services.afterwards.settle()  # or what is waiting would put it back
         for cache in (services.bodies, services.trails, services.chains, services.held, self._lifecycle.jobs):
             cache.clear()
-        if services.ledger.is_failing:
-            services.ledger.drop_unwritten()
+
+    def _give_up_writes(self) -> None:
+        self._clear_caches()
+        self.services.ledger.drop_unwritten()
 
     async def _expire(self) -> None:
-        while True:
-            with suppress(StoreError):  # the ledger reports a store that is down
-                await asyncio.to_thread(self.services.ledger.store.expire, time.time())
-            await asyncio.sleep(_EXPIRY_SECONDS)
+        with suppress(StoreError):  # the ledger reports a store that is down
+            await asyncio.to_thread(self.services.ledger.store.expire, time.time())
 
     async def flush(self) -> None:
         """Returns once every answered request is in the store."""

@@ -4,6 +4,8 @@ A round is one upstream call. There is another after an overflow that the client
 to recall. A round whose output the client has begun to see is never sent again.
 """
 
+import asyncio
+
 from multidict import CIMultiDict
 
 from foldline.engine.lifecycle import Lifecycle
@@ -58,7 +60,7 @@ class Forwarding:
         while True:
             answer = await self._round()
             outcome = self.outcome
-            if outcome.error and not self._reply.has_output:
+            if self._is_refused:
                 self._uncounted = bool(outcome.usage.input)
                 if await self._mending.mend(outcome):
                     continue
@@ -69,8 +71,14 @@ class Forwarding:
             return await self._finish(answer)
 
     @property
+    def _is_refused(self) -> bool:
+        outcome = self.outcome
+        return not self._reply.has_output and bool(outcome.error or outcome.status >= 400 or outcome.could_be_overflow)
+
+    @property
     def _is_accepted(self) -> bool:
-        return self.outcome.status < 300 and not self.outcome.overflow
+        outcome = self.outcome
+        return outcome.status < 300 and not (outcome.overflow or (outcome.error and not self._reply.has_output))
 
     async def _round(self) -> Answer:
         s, reply = self._s, self._reply
@@ -81,8 +89,19 @@ class Forwarding:
             raise failures.overflow_error()
         if s.lead and not reply.disguise.earlier:
             reply.disguise.earlier = [s.lead.value]
-        body = self._route.body(reply.disguise, recall=self._recalling.is_open)
-        answer = self._answer = await s.incoming.line.send(body)
+        body = self._route.body(reply.disguise, recall=self._recalling.is_offered, closed=not self._recalling.is_open)
+        try:
+            return await self._exchange(body)
+        except (asyncio.CancelledError, ApiError) as error:
+            gave_up = not isinstance(error, ApiError) or error.status == 504
+            if gave_up and not (self._uncounted and (self.observer.accepted or self.outcome.id)):
+                self._uncounted = False
+                self.observer.count(Outcome(0))  # the upstream bills what it was still working on
+            raise
+
+    async def _exchange(self, body: bytes | None) -> Answer:
+        reply = self._reply
+        answer = self._answer = await self._s.incoming.line.send(body)
         if answer.streamed:
             reply.begin(answer.status)
             self._uncounted = True

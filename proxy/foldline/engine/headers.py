@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from multidict import CIMultiDict, MultiMapping
 
 from foldline.engine.ports import Caller, Headers
+from foldline.wire.models import LITE_HEADER
 
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer"}
@@ -26,6 +27,13 @@ def relayed(headers: Mapping[str, str]) -> Headers:
 
 def caller_of(headers: MultiMapping[str], query: str) -> Caller:
     return Caller(relayed(headers), query, headers)
+
+
+def with_lite_mark(headers: Headers, mark: str) -> Headers:
+    headers.popall(LITE_HEADER, None)
+    if mark:
+        headers[LITE_HEADER] = mark
+    return headers
 
 
 def own_call_headers(caller: Caller) -> Headers:

@@ -18,7 +18,7 @@ from foldline.wire import endpoints, failures, listings
 from foldline.wire.items import Item
 
 _TRUSTED_SECONDS = 300  # an item deleted behind this proxy's back is noticed within this
-_RETRY_PAUSES = (0.2, 1, 0)
+_RETRY_PAUSES = (0.2, 1, 3, 0)
 
 
 class HeldConversations:
@@ -56,7 +56,8 @@ class HeldConversations:
         for body in listings.additions(items):
             for pause in _RETRY_PAUSES:
                 status, answer = await self._upstream.fetch(caller, _items_path(conversation), body=body)
-                if status not in (409, 429, 503):  # after these, surely nothing was added
+                # After these, surely nothing was added.
+                if status not in (429, 503) and not listings.is_locked(failures.error_in(answer)):
                     break
                 await asyncio.sleep(pause)
             if status >= 300:
@@ -67,6 +68,10 @@ class HeldConversations:
 
     def drop(self, account: str, conversation: str) -> None:
         self._known.pop((account, conversation), None)
+
+    def drop_accounts(self, accounts: set[str]) -> None:
+        for key in [key for key in self._known if key[0] in accounts]:
+            self._known.pop(key, None)
 
     def clear(self) -> None:
         self._known.clear()

@@ -6,6 +6,7 @@ processes by a lease in the store, which turns into the finished draft.
 
 import asyncio
 import copy
+import math
 import time
 from dataclasses import dataclass, field, replace
 
@@ -64,6 +65,9 @@ def recipe_for(s: Situation, producer: str) -> str:
     settings = s.settings
     choices = [producer, s.comp_hash, settings.summary_model, settings.summary_prompt, settings.budgets.index]
     patterns = [[pattern.pattern for pattern in group] for group in (settings.redact, settings.pins)]
+    if s.rejected or s.envelope.output_cap > (s.limit or math.inf):
+        # What is made in too little room, or in place of an item that went bad, is not for other requests.
+        choices.append(f"{s.rejected} {s.limit}")
     # A common opening says nothing of the instructions that its summary was made under.
     opening = s.history.digest_at((s.history.first_output or 0) + 1)
     return digest(opening, jsonio.dumps([s.tenant, s.view.window_id, choices, patterns])).hex()
@@ -111,7 +115,7 @@ class Jobs:
 
     async def _run(self, job: Job, s: Situation, folds: Folds) -> Product:
         def advance(fold: int) -> Advance:
-            return Folded.of(s.view).advanced(s.history, fold, s.settings)
+            return Folded.of(s.view).advanced(s.history, fold, s.settings, s.redact)
 
         started, fold = time.monotonic(), folds.best
         advancing = asyncio.create_task(asyncio.to_thread(advance, fold))
@@ -145,7 +149,10 @@ class Jobs:
             draft = await ledger.change(ledger.store.claim_draft, lease, list(usable), now) or lease
             if draft.material:
                 fold = usable[draft.fold]
-                return fold, Material.load(s.services.seals.unlock(draft.material, s.history.items[:fold]))
+                try:
+                    return fold, Material.load(s.services.seals.unlock(draft.material, s.history.items[:fold]))
+                except (ValueError, TypeError):  # another version's
+                    draft = lease
             if (draft.owner, draft.fold) == (lease.owner, lease.fold):
                 return folds.best, await self._produce(job, s, lease, folds.best)
             job.cleared.set()
@@ -158,7 +165,8 @@ class Jobs:
             keep = await verdicts.before(s, job.cause, job.producer)
             job.cleared.set()
             material = replace(await self._ladder.climb_down(s, fold, job.rungs), keep=keep)
-            if not material.is_empty:
+            # Steps left out under a limit that is only a guess should be tried again by the next request.
+            if not (material.is_empty or (s.overflowed and material.unseen_steps)):
                 lease = replace(
                     lease,
                     material=s.services.seals.lock(material.dump(), s.history.items[:fold]),

@@ -13,17 +13,17 @@ import structlog
 from cachetools import TTLCache
 
 from foldline import metrics
+from foldline.context import sizes
 from foldline.context.counting import Reading
 from foldline.context.folding import NO_MATERIAL
 from foldline.context.kept import CHECKPOINT_PREFIX, is_checkpoint
-from foldline.context.notes import Material, Notes
-from foldline.context.redaction import redacted, redactor
+from foldline.context.notes import Material
 from foldline.engine import accounting, limits
-from foldline.engine.limits import Limit
 from foldline.engine.situation import Situation
 from foldline.errors import ApiError, NoRoomError, ProducerError
 from foldline.producers import PRODUCERS
 from foldline.producers.brief import Brief
+from foldline.wire import models
 from foldline.wire.items import Item, Kind, has_unseen, message, total_tokens
 from foldline.wire.outcome import Outcome, Usage
 from foldline.wire.tokens import cut_middle
@@ -32,7 +32,8 @@ log = structlog.get_logger()
 Rung = tuple[str, str]  # producer and model
 
 _AUTO = ("remote_v2", "remote_v1", "summary")
-_LONGEST_CALL = 240  # seconds: SDKs give up on the waiting request at 600
+# In seconds, for one call and for all that one request causes. SDKs give up on the waiting request at 600.
+_LONGEST_CALL, LONGEST_WAIT = 240, 360
 _FIRST_REST, _LONGEST_REST = 5, 300
 
 
@@ -60,6 +61,9 @@ class Ladder:
     async def climb_down(self, s: Situation, fold: int, rungs: list[Rung]) -> Material:
         failed: list[str] = []
         for rung in rungs:
+            if time.monotonic() > s.started + LONGEST_WAIT:
+                failed.append(f"{rung[0]} with {rung[1]}: no time left")
+                continue
             try:
                 material = await PRODUCERS[rung[0]](await _brief(s, fold, *rung))
                 if total_tokens(material.opaque) > s.space.usable // 2:
@@ -69,7 +73,7 @@ class Ladder:
                 self._failed(s, rung, error)
                 continue
             self._failures.pop((s.account, rung), None)
-            summary = redactor(s.settings.redact)(material.summary)
+            summary = s.redact(material.summary)
             return replace(material, summary=summary, detail="; ".join(failed))
         return replace(NO_MATERIAL, detail="; ".join(failed) or "every producer is resting")
 
@@ -91,11 +95,12 @@ async def _brief(s: Situation, fold: int, producer: str, model: str) -> Brief:
     services, view = s.services, s.view
     stated = await services.limits.stated(s.policy, s.incoming.caller, s.account, model, s.estimate)
     limit = services.limits.for_input(stated, s.tenant, model, 0) or 2 * s.tokens + 10_000
-    limit = min(limit, s.ceiling) if s.ceiling and model == s.envelope.model else limit
+    if s.ceiling.tokens and model == s.envelope.model:  # a call of Foldline's has no output cap
+        limit = min(limit, s.ceiling.tokens + s.envelope.output_cap)
     room = int(limit / max(services.limits.ratio(s.tenant, model), 1)) - (s.fixed - total_tokens(view.history.preamble))
     steps = view.between(view.cursor, fold)
-    if s.settings.redact and producer != "summary":  # an opaque item can't be redacted afterwards
-        steps = await asyncio.to_thread(redacted, steps, s.settings.redact)
+    if producer != "summary":  # an opaque item can't be redacted afterwards
+        steps = await asyncio.to_thread(s.redact.items, steps)
     return Brief(
         ask=partial(_ask, s, model, bool(stated)),
         envelope=s.envelope,
@@ -103,6 +108,7 @@ async def _brief(s: Situation, fold: int, producer: str, model: str) -> Brief:
         model=model,
         comp_hash=s.comp_hash,
         limit=room - s.recall_tokens,
+        size_limit=s.size_limit.less(sizes.Size(s.envelope.size + 1_000)),
         kept=view.history.preamble + view.replacement + _crowded_out(s),
         steps=steps,
         prompt=s.settings.summary_prompt,
@@ -114,7 +120,7 @@ def _crowded_out(s: Situation) -> list[Item]:
     """The last checkpoint's material, where a large input left no room for it. The new material replaces it."""
     if not s.view.window:
         return []
-    notes, shown = Notes.load(s.view.window.checkpoint.summary), s.view.replacement
+    notes, shown = s.view.window.notes, s.view.replacement
     summary = cut_middle(notes.summary, s.space.budget("summary"))
     is_shown = not summary or any(is_checkpoint(item) and summary in item.text for item in shown)
     opaque = [item for item in notes.opaque if all(item.raw != each.raw for each in shown)]
@@ -125,21 +131,28 @@ async def _ask(
     s: Situation, model: str, is_stated: bool, path: str, body: bytes, purpose: str, item_tokens: int
 ) -> Outcome:
     services, estimate = s.services, item_tokens + s.envelope.tokens
+    tokens, caller = round(estimate * services.limits.ratio(s.tenant, model)), s.incoming.caller
+    may_be_lite = model == s.envelope.model or models.speaks_lite(model)
+    lite = models.lite_mark(s.envelope.values, caller.seen) if may_be_lite else ""
     try:
-        async with asyncio.timeout(min(services.upstream.timeout, _LONGEST_CALL)):
-            outcome = await services.upstream.generate(s.incoming.caller, path, body, purpose)
-    except ApiError as error:
-        raise ProducerError(error.code, retryable=error.status == 502) from None
-    except TimeoutError:
+        async with asyncio.timeout(
+            min(services.upstream.timeout, _LONGEST_CALL, s.started + LONGEST_WAIT - time.monotonic())
+        ):
+            outcome = await services.upstream.generate(caller, path, body, purpose, lite)
+    except (ApiError, TimeoutError) as error:
+        if isinstance(error, ApiError) and error.status != 504:
+            raise ProducerError(error.code, retryable=error.status == 502) from None
+        if s.account in services.accepted:  # the upstream bills what it was still working on
+            await accounting.own_call(s, purpose, model, Usage(tokens))
         raise ProducerError("timeout") from None
-    tokens = round(estimate * services.limits.ratio(s.tenant, model))
     is_seen = not has_unseen(s.view.items())
     if overflow := outcome.overflow:
         metrics.OVERFLOWS.inc()
-        # Only the client's own requests may overrule what is known of a limit.
-        guess = services.limits.overflowed(s.tenant, model, overflow, tokens, estimate) if is_seen else None
-        if guess and not (is_stated or services.limits.doubts(s.tenant, model, tokens)):
-            services.limits.learn(s.tenant, model, Limit(guess))
+        if is_seen and overflow.measure == "tokens":
+            guess = services.limits.overflowed(s.tenant, model, overflow, tokens, estimate, 0, sizes.NO_LIMIT)
+            # Only the client's own requests may overrule what is known of a limit.
+            if not (is_stated or services.limits.doubts(s.tenant, model, tokens)):
+                services.limits.confirm(s.tenant, model, guess, 0)
     elif outcome.status < 300:
         usage = outcome.usage if outcome.usage.input else Usage(tokens, 0, total_tokens(outcome.output))
         reading = Reading("", model, estimate, usage.input) if outcome.measures_input and is_seen else None

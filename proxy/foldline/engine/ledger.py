@@ -6,8 +6,8 @@ waiting for the store until it has had time to recover.
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
@@ -16,7 +16,8 @@ import structlog
 from foldline import logs, metrics
 from foldline.errors import StoreError
 from foldline.store import Store
-from foldline.store.records import Conversation, Record
+from foldline.store.records import Conversation, Record, Turn
+from foldline.store.writes import HOUR, hour_of
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -57,6 +58,8 @@ class Ledger:
         self._waiters: list[asyncio.Future[None]] = []
         self._writer: asyncio.Task[None] | None = None
         self._backlog: deque[tuple[float, list[Record]]] = deque()
+        # Tokens of the turns that the store doesn't have, by lineage and by payer and hour. Quotas add them.
+        self.unwritten: Counter[str | tuple[str, int]] = Counter()
         self.is_failing = False
         self.losses = 0  # how often unwritten records were given up
         self.on_loss: Callable[[], None] = self.drop_unwritten
@@ -82,6 +85,15 @@ class Ledger:
                 self._conversations[record.id] = record
             else:
                 self._records.append(record)
+        self._count(records, 1)
+
+    def _count(self, records: Iterable[Record], sign: int) -> None:
+        for turn in records:
+            if isinstance(turn, Turn):
+                for key in (turn.root, (turn.payer or turn.account, hour_of(turn.at))):
+                    self.unwritten[key] += sign * (turn.input_tokens + turn.output_tokens)
+                    if not self.unwritten[key]:
+                        del self.unwritten[key]
 
     async def commit(self, *records: Record) -> None:
         """Returns once these and all earlier records are durable, or the store has failed. Callers share a write."""
@@ -113,7 +125,7 @@ class Ledger:
                 oldest = self._backlog[0]
                 await self._writes.run(self.store.commit, oldest[1])
                 if self._backlog and self._backlog[0] is oldest:
-                    self._backlog.popleft()
+                    self._count(self._backlog.popleft()[1], -1)
             self.is_failing = False
         except StoreError:
             self.is_failing = True
@@ -121,6 +133,10 @@ class Ledger:
             if waited > _BACKLOG_SECONDS or len(self._backlog) > _BACKLOG_BATCHES:
                 log.error("store_writes_lost", batches=len(self._backlog))
                 self.on_loss()
+
+    def unwritten_since(self, payer: str, since: float) -> int:
+        hours = range(hour_of(since), hour_of(time.time()) + 1, HOUR) if self.unwritten else ()
+        return sum(self.unwritten[payer, hour] for hour in hours)
 
     async def is_ready(self) -> bool:
         try:

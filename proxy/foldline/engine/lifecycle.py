@@ -13,9 +13,11 @@ from cachetools import TTLCache
 
 from foldline import faults, metrics
 from foldline.context import decision, folds
+from foldline.context.budgets import Space
 from foldline.context.decision import Need
 from foldline.context.folds import Folds
 from foldline.context.history import digest
+from foldline.context.view import View
 from foldline.engine import resolve
 from foldline.engine.accounting import Cause
 from foldline.engine.install import install
@@ -124,7 +126,10 @@ class Lifecycle:
         recipe, prepared = recipe_for(s, producer), s.trail.prepared
         if cause.need is Need.PREPARE and prepared and prepared[0] == recipe and not self.jobs.has_failed(*prepared):
             return None, False
-        plan, worthwhile = await asyncio.to_thread(_plan, s, cause, producer)
+        growth = 0
+        if cause.need is Need.PREPARE:
+            growth = math.ceil((decision.threshold(s.pressure, s.settings)[0] - s.tokens) / s.ratio)
+        plan, worthwhile = await asyncio.to_thread(_plan, s.view, s.space, s.estimate, growth, cause, producer)
         if job := self.jobs.find(s, recipe, plan):
             return job, False
         if not (worthwhile or cause.need is Need.NOW):
@@ -150,16 +155,12 @@ class Lifecycle:
         return misses
 
 
-def _plan(s: Situation, cause: Cause, producer: str) -> tuple[Folds, bool]:
+def _plan(view: View, space: Space, size: int, growth: int, cause: Cause, producer: str) -> tuple[Folds, bool]:
     """Where to fold, and whether that is worth it."""
-    view, space = s.view, s.space
     if cause.trigger != "auto":
-        return folds.on_request(view, space, s.estimate, reset=producer == "reset"), True
-    growth = 0
-    if cause.need is Need.PREPARE:
-        growth = math.ceil((decision.threshold(s.pressure, s.settings)[0] - s.tokens) / s.ratio)
+        return folds.on_request(view, space, size, reset=producer == "reset"), True
     found = folds.under_pressure(view, space, growth, urgent=cause.need is Need.NOW, reset=producer == "reset")
-    return found, folds.is_worthwhile(view, found.best, space, s.estimate, growth)
+    return found, folds.is_worthwhile(view, found.best, space, size, growth)
 
 
 def _needs_no_model(s: Situation, fold: int, cause: Cause) -> bool:

@@ -1,14 +1,14 @@
 """Keep a response so that a later request can name it as its previous one: a chain in memory, a link in the store."""
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from foldline.context.history import History
+from foldline.context.redaction import Redactor
 from foldline.context.seals import is_sealed
 from foldline.engine import archive
 from foldline.engine.chains import Chain, LinkNotes
 from foldline.engine.situation import Situation
-from foldline.policy import Settings
 from foldline.store.records import Link, OutputItem, Record
 from foldline.wire import edits, jsonio
 from foldline.wire.disguise import Disguise
@@ -36,16 +36,17 @@ async def keep(
         stored=stored,
         partial=s.blind,
         may_return=bool(s.chain and s.chain.may_return),
+        made_in=s.trail.conversation.id,
         fresh=False,
     )
     _remember(s, shown_id, chain, outcome.pending)
     if not stored:
         return []
-    archived = s.settings.archive and not s.blind
-    notes = LinkNotes(s.envelope.model, archived, outcome.pending, _saved(disguise, s.settings))
+    notes = LinkNotes(s.redact(s.envelope.model), s.settings.archive, outcome.pending, _saved(disguise, s.redact))
+    notes = replace(notes, partial=chain.partial, may_return=chain.may_return)
     if outside and outcome.pending:
         s.services.held.unfinished[s.account, s.envelope.conversation] = shown_id, s.body.added
-        deferred = archive.encoded(s.body.added, s.settings).decode()
+        deferred = s.redact.stored(s.body.added).decode()
         notes = replace(notes, conversation=s.envelope.conversation, deferred=deferred)
     return await _records(s, shown_id, chain, notes)
 
@@ -61,27 +62,24 @@ def _without_uploads(history: History, added: int) -> History:
 def _remember(s: Situation, shown_id: str, chain: Chain, pending: bool) -> None:
     chains, unsettled = s.services.chains, s.services.unsettled
     if lane := s.incoming.lane:
-        if not chain.stored:
-            chains.drop(s.account, lane.latest)
         lane.latest, lane.chain = shown_id, chain
     if chain.stored and s.settings.archive:  # the store can bring it back
         chains.drop(s.account, s.trail.link)
     if pending:
         unsettled[s.account] = [*unsettled.get(s.account, [])[-_MOST_UNSETTLED:], shown_id]
-    elif not chain.may_return:
+    elif chain.stored:
         s.trail.link = shown_id
         chains.remember(s.account, shown_id, chain)
 
 
-def _saved(disguise: Disguise, settings: Settings) -> jsonio.Json | None:
+def _saved(disguise: Disguise, redact: Redactor) -> jsonio.Json | None:
     if not (disguise.hidden_tool or disguise.echoes or disguise.earlier):
         return None
-    earlier = archive.encoded([Item.of(value) for value in disguise.earlier], settings)
-    return asdict(disguise) | {"earlier": jsonio.loads(earlier)}
+    return disguise.dump([redact.for_store(Item.of(value)).value for value in disguise.earlier])
 
 
 async def _records(s: Situation, shown_id: str, chain: Chain, notes: LinkNotes) -> list[Record]:
-    owner, settings = s.trail.conversation, s.settings
+    owner = s.trail.conversation
     segment, segments = await archive.archive(s) if notes.archived else ("", [])
     preamble, output = (s.history.preamble, chain.output) if notes.archived else ([], [])
     link = Link(
@@ -93,9 +91,9 @@ async def _records(s: Situation, shown_id: str, chain: Chain, notes: LinkNotes) 
         upstream_id=chain.upstream_id,
         window=chain.window,
         segment=segment,
-        preamble=archive.encoded(preamble, settings),
-        output=archive.encoded(output, settings),
-        owed=archive.encoded(chain.owed, settings),
+        preamble=s.redact.stored(preamble),
+        output=s.redact.stored(output),
+        owed=s.redact.stored(chain.owed),
         notes=notes.dump(),
     )
     held = [OutputItem(item.id, s.account, owner.id, owner.root, shown_id) for item in output if item.id]

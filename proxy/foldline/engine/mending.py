@@ -1,5 +1,6 @@
 """Put right a refusal that the client has seen nothing of, so that the request can be sent again."""
 
+import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from foldline import metrics
 from foldline.context import splices
 from foldline.engine.accounting import Cause
 from foldline.engine.lifecycle import Lifecycle
+from foldline.engine.limits import Ceiling
 from foldline.engine.route import Route
 from foldline.engine.situation import Situation
 from foldline.engine.verdicts import StoppedError
@@ -34,15 +36,51 @@ class Mending:
             return False
         if overflow := outcome.overflow:
             return await self._overflow(overflow)
-        return self._evicted(outcome) or self._orphaned(outcome) or await self._unknown_threshold(outcome)
+        if self._route.limited_tools and outcome.status in (400, 422):
+            self._route.may_limit_tools = False
+            return True
+        if self._evicted(outcome) or self._orphaned(outcome):
+            return True
+        return (
+            await self._unknown_threshold(outcome) or await self._unreadable(outcome) or await self._suspected(outcome)
+        )
+
+    async def _suspected(self, outcome: Outcome) -> bool:
+        """A refusal in unknown words gets one smaller resend, if nothing but the request's size explains it."""
+        s = self._s
+        if s.overflowed or not (self.can_heal and outcome.could_be_overflow):
+            return False
+        return s.services.limits.suspects(s.tenant, s.envelope.model, s.tokens) and await self._overflow(
+            Overflow(certain=False)
+        )
+
+    async def _unreadable(self, outcome: Outcome) -> bool:
+        """The provider can't decrypt the item that it made for a checkpoint, so that is made again."""
+        s, window = self._s, self._s.view.window
+        if s.rejected or not (self.can_heal and window and window.notes.opaque):
+            return False
+        own = {item.id for item in window.notes.opaque}
+        named = any(item.id and item.id not in own and item.id in str(outcome.error) for item in s.view.items())
+        if named or outcome.error.get("code") != "invalid_encrypted_content":
+            return False
+        s.rejected, s.view = window.checkpoint.id, s.view._replace(window=None, cursor=0)
+        await asyncio.to_thread(s.measure)
+        with suppress(StoppedError):
+            await self._lifecycle.compact(s, Cause("auto", "comp_hash_changed"))
+        return True
 
     async def _overflow(self, overflow: Overflow) -> bool:
         s = self._s
-        metrics.OVERFLOWS.inc()
+        metrics.OVERFLOWS.inc(overflow.certain)
+        s.overflowed = True
         s.overflowed_unseen |= has_unseen(s.view.items())
         overflow = replace(overflow, input_tokens=0) if s.overflowed_unseen else overflow
-        if guess := s.services.limits.overflowed(s.tenant, s.envelope.model, overflow, s.tokens, s.estimate):
-            s.ceiling = min(guess, s.ceiling or guess)
+        cap = s.envelope.output_cap
+        guess = s.services.limits.overflowed(s.tenant, s.envelope.model, overflow, s.tokens, s.estimate, cap, s.size)
+        tokens = min(filter(None, (guess.tokens, s.ceiling.tokens)), default=0)
+        s.ceiling = Ceiling(tokens, s.ceiling.size.lowered(guess.size), guess.certain)
+        if overflow.shared and 0 < overflow.window <= cap + s.fixed:
+            return False  # the cap alone is too much, and no compaction cures that
         cause = Cause("auto", "model_downshift" if s.larger_model else "overflow", model=s.larger_model)
         with suppress(StoppedError):
             if self.can_heal and await self._lifecycle.compact(s, cause):

@@ -10,13 +10,11 @@ from dataclasses import replace
 from foldline import metrics
 from foldline.context import splices
 from foldline.context.counting import Reading
-from foldline.context.redaction import redactor
 from foldline.context.seals import is_sealed
 from foldline.engine import accounting, links
-from foldline.engine.limits import Limit
 from foldline.engine.recalling import Recalling
 from foldline.engine.situation import Situation
-from foldline.store.records import Record, Splice, Turn
+from foldline.store.records import OutputItem, Record, Splice, Turn
 from foldline.wire.disguise import Disguise
 from foldline.wire.items import Kind, has_unseen, total_tokens
 from foldline.wire.outcome import Outcome, Usage
@@ -90,11 +88,11 @@ class Observer:
     def _learn(self, sent: int, reading: Reading | None) -> None:
         """What Foldline can't see it can't count, so a request that holds any says nothing of the model."""
         s, model = self._s, self._s.envelope.model
-        surprising = s.ceiling or (reading and abs((reading.ratio or s.ratio) - s.ratio) > _SURPRISE)
+        surprising = s.ceiling.tokens or (reading and abs((reading.ratio or s.ratio) - s.ratio) > _SURPRISE)
         if surprising and (s.blind or s.overflowed_unseen or has_unseen(s.view.items())):
             return
-        if s.ceiling:  # the overflow was real, since a smaller request went through
-            s.services.limits.learn(s.tenant, model, Limit(s.ceiling))
+        if s.overflowed:
+            s.services.limits.confirm(s.tenant, model, s.ceiling, s.envelope.output_cap)
         s.services.limits.accepted(s.tenant, model, sent, reading)
 
     def count_output(self, outcome: Outcome) -> None:
@@ -128,6 +126,9 @@ class Observer:
         records = self._splice(recalling) if recalling else []
         if outcome.id and not s.incoming.compact_endpoint:
             records += await links.keep(s, outcome, disguise, output, owed, outside=outside)
+        if s.envelope.conversation:  # so that erasing either one reaches the other
+            owner = s.trail.conversation
+            records.append(OutputItem(s.envelope.conversation, s.account, owner.id, owner.root, link=""))
         if records and s.records_are_intact:
             await s.services.ledger.commit(accounting.conversation(s), *records)
 
@@ -141,5 +142,5 @@ class Observer:
             return []
         key = splices.key_for(s.history, recalling.shown)
         s.trail.exchanges = s.trail.exchanges | {key: exchange}
-        dumped = exchange.dump(redactor(s.settings.redact))
+        dumped = exchange.dump(s.redact)
         return [Splice(key, s.tenant, s.account, conversation=owner.id, root=owner.root, exchange=dumped)]

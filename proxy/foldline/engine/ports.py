@@ -1,7 +1,7 @@
 """What a door gives the engine, and what the engine needs of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from multidict import CIMultiDict
@@ -74,6 +74,7 @@ class LaneMemory:
 
     latest: str = ""
     chain: "Chain | None" = None
+    neighbours: "list[LaneMemory]" = field(default_factory=list)  # all the lanes of its connection
 
 
 class Incoming(NamedTuple):

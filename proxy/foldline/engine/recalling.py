@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from foldline import metrics
 from foldline.context import recall
-from foldline.context.redaction import redactor
+from foldline.context.budgets import Space
 from foldline.context.splices import Exchange
 from foldline.engine.situation import Situation
 from foldline.wire import tools
@@ -15,6 +15,7 @@ from foldline.wire.outcome import Outcome
 _LARGEST_RESULT, _SMALLEST_RESULT = 4_000, 150
 _SHARE = 0.08  # of the window, for one round's results
 _NO_ROOM = "No room for this result now. Ask again in a later step."
+_NO_MORE = "No more searches in this step. Go on with what you have."
 
 
 class Recalling:
@@ -30,13 +31,18 @@ class Recalling:
         return self.rounds < self._s.settings.recall_rounds
 
     @property
+    def is_offered(self) -> bool:
+        """Taking the tool away costs the whole cache, so that waits until the model calls it past its limit."""
+        return self.rounds <= self._s.settings.recall_rounds
+
+    @property
     def exchange(self) -> Exchange | None:
         return Exchange([item.id for item in self.shown], self._hidden) if self._hidden else None
 
     def will_resume(self, outcome: Outcome) -> bool:
         """Whether the model is waiting for recall alone."""
         calls = [item for item in outcome.output if item.kind is Kind.CALL]
-        return bool(calls) and all(map(tools.is_recall, calls)) and outcome.completed and self.is_open
+        return bool(calls) and all(map(tools.is_recall, calls)) and outcome.completed and self.is_offered
 
     async def take(self, outcome: Outcome, *, outside: bool) -> bool:
         """Notes a finished round. True if the model is to be resumed."""
@@ -48,7 +54,9 @@ class Recalling:
                 self._hidden.append((len(self.shown), item))
             else:
                 self.shown.append(item)
-        self.owed = await asyncio.to_thread(self._results, calls, total_tokens(outcome.output)) if calls else []
+        self.owed = [tools.result_of(call, _NO_MORE) for call in calls]
+        if calls and self.is_open:
+            self.owed = await asyncio.to_thread(self._results, calls, total_tokens(outcome.output), s.space)
         self._hidden += [(len(self.shown), result) for result in self.owed]
         if not self.will_resume(outcome):
             return False
@@ -57,12 +65,12 @@ class Recalling:
         s.measure()
         return True
 
-    def _results(self, calls: list[Item], written: int) -> list[Item]:
-        s, space = self._s, self._s.space
+    def _results(self, calls: list[Item], written: int, space: Space) -> list[Item]:
+        s = self._s
         room = min(space.fixed + space.room - s.estimate - written, max(space.limit * _SHARE, 2 * _SMALLEST_RESULT))
         answered = max(min(int(room) // (_SMALLEST_RESULT + 40), len(calls)), 0)
         budget = min(int(room) // max(answered, 1) - 40, _LARGEST_RESULT)
-        items, redact = [item.referent or item for item in s.history.items], redactor(s.settings.redact)
+        items, redact = [item.referent or item for item in s.history.items], s.redact
         metrics.RECALLS.inc(answered)
         found = [
             recall.search(items, s.view.cursor, tools.recall_query(call), budget, redact) for call in calls[:answered]

@@ -1,6 +1,7 @@
 """The first stage: find a request's raw history, its conversation, and the longest checkpoint that matches."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
 from foldline.context import bodies
@@ -18,8 +19,9 @@ from foldline.errors import ApiError
 from foldline.store import Store
 from foldline.store.records import Checkpoint
 from foldline.wire import failures, request
-from foldline.wire.items import decode_items, total_tokens
+from foldline.wire.items import total_tokens
 from foldline.wire.listings import reference_to
+from foldline.wire.stored import decode_stored
 
 _HEAVY_BYTES = 40_000  # more than this is parsed and counted in a thread
 
@@ -29,7 +31,7 @@ class UnreadableError(Exception):
 
 
 async def resolve(services: Services, incoming: Incoming) -> Situation:
-    policy, account = services.policies.current, services.account_of(incoming.caller)
+    policy, (account, payer, _) = services.policies.current, services.identify(incoming.caller)
     losses = services.ledger.losses
     body, extends = await _read(services, incoming.data, account)
     envelope = body.envelope
@@ -39,11 +41,16 @@ async def resolve(services: Services, incoming: Incoming) -> Situation:
 
     tenant = identity.tenant_of(services.ledger.store.secret, account, envelope.end_user)
     trail = await services.trails.find(history, account, tenant, (chain and chain.conversation) or history.unsealed)
+    if envelope.is_delta and trail.is_new and not trail.warm:
+        # The store drops whatever belongs to an erased conversation, so going on under its id writes nothing back.
+        ids = [name for name in (envelope.previous, envelope.conversation, chain and chain.made_in) if name]
+        if erased := await services.ledger.read(services.ledger.store.erased_conversation, account, ids):
+            trail.conversation = erased
     scope = f"{tenant}-shadow" if resolved.settings.shadow else tenant
     comp_hash = limits.comp_hash(policy, envelope.model)
     s = Situation(
-        services, incoming, trails.new_id(), policy, resolved, account, scope, body, extends, chain, blind, trail,
-        View(history), comp_hash, losses,
+        services, incoming, trails.new_id(), policy, resolved, account, payer, scope, body, extends, chain, blind,
+        trail, View(history), comp_hash, losses,
     )  # fmt: skip
     if not (trail.warm and _adopt(s, trail.window)):
         await look_up_checkpoint(s)
@@ -101,13 +108,12 @@ async def _history(
 
 async def _chain(services: Services, incoming: Incoming, account: str, previous: str) -> Chain:
     chains, lane = services.chains, incoming.lane
-    if lane and lane.chain and lane.latest == previous and not lane.chain.may_return:
-        return lane.chain
-    if (chain := chains.remembered(account, previous)) and (chain.stored or incoming.line.is_socket):
-        return chain
+    cached = (each.chain for each in (lane.neighbours if lane else ()) if each.latest == previous)
+    if chain := next(cached, None) or chains.remembered(account, previous):
+        return await chains.completed(incoming.caller, account, chain)
     link = await retrieval.finished_link(services, incoming.caller, account, previous)
     if link and not LinkNotes.of(link).pending and (chain := await chains.restore(link)):
-        return chain
+        return await chains.completed(incoming.caller, account, chain)
     chain = await chains.read_back(incoming.caller, account, (link and link.upstream_id) or previous)
     if not link and chain.ends_in_recall:
         # The upstream has vouched for this caller's right to the id, so it may lead on to the response's last round.
@@ -115,7 +121,7 @@ async def _chain(services: Services, incoming: Incoming, account: str, previous:
         chain = await chains.read_back(incoming.caller, account, link.upstream_id) if link else chain
     if chain.partial and not incoming.line.passes_ids:
         raise failures.previous_not_found(previous)
-    if link and (owed := decode_items(link.owed)):
+    if link and (owed := decode_stored(link.owed)):
         return replace(chain, output=chain.output + owed, owed=owed)
     return chain
 
@@ -167,7 +173,11 @@ def _stored_windows(
     if not checkpoints:
         return [], {}
     splices = store.splices(tenant, history.newest_first(history.position(checkpoints[-1].fold) or 0))
-    return list(map(Window.of, checkpoints)), {splice.digest: Exchange.load(splice.exchange) for splice in splices}
+    windows = []
+    for checkpoint in checkpoints:
+        with suppress(ValueError):  # another version's is made again from the raw history
+            windows.append(Window.of(checkpoint, history))
+    return windows, {splice.digest: Exchange.load(splice.exchange) for splice in splices}
 
 
 def _restore_reading(s: Situation) -> None:

@@ -4,15 +4,14 @@ import asyncio
 import time
 from dataclasses import replace
 
-from foldline.context.redaction import redacted
 from foldline.engine.chains import LinkNotes, response_path
 from foldline.engine.ports import Caller
 from foldline.engine.services import Services
 from foldline.store.records import Link, Turn
 from foldline.wire.disguise import Disguise
-from foldline.wire.items import decode_items, encode_items
 from foldline.wire.jsonio import Json
 from foldline.wire.outcome import Outcome
+from foldline.wire.stored import decode_stored
 
 
 async def stored_link(services: Services, account: str, response_id: str) -> Link | None:
@@ -52,18 +51,19 @@ async def settle(services: Services, caller: Caller, link: Link, outcome: Outcom
         if notes.conversation and outcome.succeeded:
             # The stored copy of its input is redacted, so it is for after a restart only.
             waiting, given = services.held.unfinished.get((link.account, notes.conversation), ("", []))
-            given = given if waiting == link.id else decode_items(notes.deferred.encode())
+            given = given if waiting == link.id else decode_stored(notes.deferred.encode())
             await services.held.append(caller, notes.conversation, given + outcome.output)
         services.held.unfinished.pop((link.account, notes.conversation), None)
         settings = services.settings_for(caller, link.account, notes.model).settings
-        output = redacted(outcome.output, settings.redact) if notes.archived else []
-        link = replace(link, output=encode_items(output), notes=replace(notes, pending=False, deferred="[]").dump())
+        output = services.redactor(caller, settings).stored(outcome.output if notes.archived else [])
+        link = replace(link, output=output, notes=replace(notes, pending=False, deferred="[]").dump())
         # The input was counted when the response was queued.
         usage = Turn(
             id=link.id,
             conversation=link.conversation,
             root=link.root,
             account=link.account,
+            payer=services.identify(caller).payer,
             at=time.time(),
             purpose="background",
             model=notes.model,
@@ -78,12 +78,12 @@ async def settle(services: Services, caller: Caller, link: Link, outcome: Outcom
 def round_ids(link: Link) -> list[str]:
     """The upstream's responses that the client saw as this one, in order."""
     saved = LinkNotes.of(link).disguise
-    return [*(Disguise(**saved).earlier_ids if saved else []), link.upstream_id or link.id]
+    return [*(Disguise.load(saved).earlier_ids if saved else []), link.upstream_id or link.id]
 
 
 async def delete(services: Services, caller: Caller, link: Link) -> None:
     """The client has deleted a response, so its other rounds go too."""
-    await services.ledger.change(services.ledger.store.delete_response, link.account, link.id)
+
     for other in set(round_ids(link)) - {link.id}:
         url = services.upstream.url(response_path(other), caller.query)
         await (await services.upstream.call("DELETE", url, caller.headers, None, streams=False)).close()
@@ -93,4 +93,4 @@ def as_shown(link: Link, outcome: Outcome) -> Json:
     """A fetched response as the client first saw it."""
     if not (outcome.response and (saved := LinkNotes.of(link).disguise)):
         return outcome.response
-    return Disguise(**saved).response(outcome.response, outcome.output_values)
+    return Disguise.load(saved).response(outcome.response, outcome.output_values)

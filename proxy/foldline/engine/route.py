@@ -4,6 +4,7 @@ from foldline.context.seals import is_sealed
 from foldline.engine.situation import Situation
 from foldline.wire import request, tools
 from foldline.wire.disguise import Disguise
+from foldline.wire.items import Kind
 
 
 class Route:
@@ -11,14 +12,20 @@ class Route:
         self._s = s
         self.in_full = False  # the upstream can't be relied on to have the rest
         self.sent_recall = False
+        self.limited_tools = False  # the last body held `allowed_tools`
+        self.may_limit_tools = True
         self.outside = False  # of the conversation that the upstream holds
 
-    def body(self, disguise: Disguise, *, recall: bool) -> bytes | None:
+    def body(self, disguise: Disguise, *, recall: bool, closed: bool) -> bytes | None:
         """None where the client's own bytes will do. Tells `disguise` what it will have to put back."""
         s, chain = self._s, self._s.chain
         # At the very edge of the window, the tool's own definition must not be what overflows.
         self.sent_recall = recall and s.offers_recall and s.tokens <= (s.limit or s.tokens)
         changes, items = dict(s.changes(recall=self.sent_recall)), None
+        if self.sent_recall and closed and self.may_limit_tools:
+            has_more_tools = any(item.kind is Kind.SETUP for item in s.view.items())
+            changes |= {} if has_more_tools else s.envelope.own_tools_only()
+        self.limited_tools = "tool_choice" in changes
         if self._needs_whole():
             changes |= request.UNCHAINED
             self.outside = bool(s.envelope.conversation)

@@ -1,11 +1,13 @@
 """What all requests share: the upstream, the store, policy and the caches."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from foldline import policy
 from foldline.context.bodies import BodyCache
+from foldline.context.redaction import Redactor
 from foldline.context.seals import Seals
 from foldline.engine import identity
 from foldline.engine.afterwards import Afterwards
@@ -18,6 +20,7 @@ from foldline.engine.trails import Trails
 from foldline.engine.upstream import Upstream
 from foldline.policy import PolicySource, Resolved
 from foldline.store.records import Order
+from foldline.wire import tool_secrets
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,16 @@ class Services:
     lacking: TTLCache[tuple[str, str], bool] = field(default_factory=lambda: TTLCache(65_536, 3_600))
     # By account: background responses whose output is still to be counted.
     unsettled: TTLCache[str, list[str]] = field(default_factory=lambda: TTLCache(65_536, 86_400))
+    # By lineage, or by payer and period: the tokens that the store last said were spent.
+    spent: LRUCache[object, int] = field(default_factory=lambda: LRUCache(65_536))
     settling: set[str] = field(default_factory=set)  # those being counted now
 
-    def account_of(self, caller: Caller) -> str:
-        return identity.account_of(self.ledger.store.secret, self.upstream.name, caller, self.policies.current)
+    def identify(self, caller: Caller) -> identity.Identity:
+        return identity.identify(self.ledger.store.secret, self.upstream.name, caller, self.policies.current)
+
+    def redactor(self, caller: Caller, settings: policy.Settings, tool_lists: Iterable[object] = ()) -> Redactor:
+        in_tools = identity.secrets_among(named for tools in tool_lists for named in tool_secrets.named_secrets(tools))
+        return Redactor(settings.redact, [*self.identify(caller).secrets, *in_tools])
 
     def settings_for(self, caller: Caller, account: str, model: str) -> Resolved:
         client = caller.seen.get("user-agent", "")

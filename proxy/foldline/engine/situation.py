@@ -1,21 +1,24 @@
 """One request as the stages see it: its history, its view, and how full the window is."""
 
 import functools
+import time
 from dataclasses import dataclass, field
 
-from foldline.context import counting, decision, recall
+from foldline.context import counting, decision, recall, sizes
 from foldline.context.bodies import Body
 from foldline.context.budgets import Space
 from foldline.context.history import History
+from foldline.context.redaction import Redactor
+from foldline.context.sizes import Size
 from foldline.context.view import View
 from foldline.engine.chains import Chain
-from foldline.engine.limits import Limit
+from foldline.engine.limits import Ceiling, Limit
 from foldline.engine.ports import Incoming
 from foldline.engine.services import Services
 from foldline.engine.trails import Trail
 from foldline.policy import Policy, Resolved, Settings
 from foldline.store.records import Record
-from foldline.wire import clients, request, tokens, tools
+from foldline.wire import clients, request, tokens, tool_secrets, tools
 from foldline.wire.items import Item, Kind, image_surplus, most_tokens, total_tokens
 from foldline.wire.request import Changes, Envelope
 
@@ -35,6 +38,7 @@ class Situation:
     policy: Policy
     resolved: Resolved
     account: str
+    payer: str
     tenant: str  # whose checkpoints it may use
     body: Body
     extends: Body | None  # the cached body that this one repeats
@@ -50,7 +54,10 @@ class Situation:
     extra: list[Item] = field(default_factory=list)  # earlier rounds of this response
     unsaved: list[Record] = field(default_factory=list)  # kept only if the upstream accepts the request
     lead: Item | None = None  # a compaction item that the client asked for
-    ceiling: int = 0  # the limit that this request's own overflows suggest
+    ceiling: Ceiling = field(default_factory=Ceiling)
+    overflowed: bool = False
+    rejected: str = ""  # a checkpoint whose provider's item the upstream can no longer read
+    started: float = field(default_factory=time.monotonic)
     overflowed_unseen: bool = False  # one of them may be the fault of a file or a reference
     # Set by `measure`.
     estimate: int = 0  # of all that is sent, by Foldline's own count
@@ -69,6 +76,12 @@ class Situation:
     @property
     def history(self) -> History:
         return self.view.history
+
+    @functools.cached_property
+    def redact(self) -> Redactor:
+        holders = filter(tool_secrets.may_hold_secrets, self.history.preamble + self.history.items)
+        tools = [self.envelope.values.get("tools"), *(item.value.get("tools") for item in holders)]
+        return self.services.redactor(self.incoming.caller, self.settings, tools)
 
     @property
     def sent_window(self) -> str:
@@ -157,10 +170,24 @@ class Situation:
     @property
     def limit(self) -> int | None:
         limit = self.services.limits.for_input(self.stated, self.tenant, self.envelope.model, self.envelope.output_cap)
-        return min(
-            filter(None, (limit, clients.own_limit(self.incoming.caller.seen, self.envelope.model), self.ceiling)),
-            default=None,
-        )
+        seen, model, by_bytes = self.incoming.caller.seen, self.envelope.model, 0
+        own = None if self.services.limits.is_given(self.policy, model) else clients.own_limit(seen, model)
+        if most_bytes := self.size_limit.bytes:  # media is dealt with apart, so only text turns into tokens
+            text_bytes = self.size.bytes - sum(item.media[1] for item in self.view.items() + self.extra)
+            by_bytes = max(self.tokens * most_bytes // text_bytes, 1)
+        return min(filter(None, (limit, own, self.ceiling.tokens, by_bytes)), default=None)
+
+    @property
+    def size(self) -> Size:
+        return sizes.size_of(self.view.items() + self.extra, self.envelope.size + len(_RECALL_TOOL))
+
+    @property
+    def size_limit(self) -> Size:
+        return self.services.limits.size_limit(self.tenant, self.envelope.model).lowered(self.ceiling.size)
+
+    @property
+    def fill(self) -> float:
+        return self.size.share_of(limit) if any(limit := self.size_limit) else 0
 
     @property
     def pressure(self) -> decision.Pressure:
@@ -168,10 +195,11 @@ class Situation:
         last_size = window.checkpoint.tokens_after if window else self.fixed
         serves = self.serves_threshold and not self.settings.locks(request.CONTEXT_MANAGEMENT)
         return decision.Pressure(
-            self.tokens, self.limit, last_size, self.envelope.compact_threshold if serves else None
+            self.tokens, self.limit, last_size, self.envelope.compact_threshold if serves else None, self.fill
         )
 
     @property
     def space(self) -> Space:
         fixed = self.fixed + total_tokens(self.extra) + (_recall_tool_tokens() if self.can_recall else 0)
-        return decision.space(self.pressure, self.settings, fixed, max(self.ratio, 1))
+        size = self.size_limit.less(sizes.size_of(self.history.preamble + self.extra, self.envelope.size))
+        return decision.space(self.pressure, self.settings, fixed, max(self.ratio, 1), size)

@@ -19,8 +19,10 @@ from foldline.engine.ledger import Ledger
 from foldline.store import Store
 from foldline.store.records import Conversation, Turn
 from foldline.wire import steps
+from foldline.wire.items import Kind
 
 _LOOK_BACK = 2_000  # items searched in memory; the store finds anything older
+_STOCK_ANSWER = 80  # characters: unrelated conversations do get the same greeting
 _HEAD = 16  # a conversation's head is its latest digest, then its tenant
 
 
@@ -84,7 +86,9 @@ class Trails:
         if trail.warm:
             return trail
         await self._ledger.commit()
-        found = await self._ledger.read(_stored, self._ledger.store, history, account, shared, origin)
+        # Only a stored turn shows that shared dialogue was really answered there, and is no made-up example.
+        after = 0 if known and trail.is_new and not trail.conversation.parent else shared
+        found = await self._ledger.read(_stored, self._ledger.store, history, account, after, origin)
         return _with_stored(trail, history, *found) if found else trail
 
     @staticmethod
@@ -92,7 +96,8 @@ class Trails:
         """The upstream accepted this request, so it is the conversation's head, unless a sibling came first."""
         if before := trail.before:
             if before.successor and history.position(before.successor) is None:
-                trail.conversation = _branched(trail.conversation, history, before.length, bool(before.window))
+                is_kin = bool(before.window) or _shares_dialogue(history, before.length)
+                trail.conversation = _branched(trail.conversation, history, before.length, is_kin)
             before.successor = before.successor or history.head
         trail.head = history.head + trail.tenant.encode()
 
@@ -109,6 +114,12 @@ class Trails:
         trail.keys.append(digest)
         if _weight(trail) <= self._by_digest.maxsize:
             self._by_digest[digest] = trail
+
+    def drop_lineages(self, roots: set[str]) -> list[Conversation]:
+        doomed = {key: trail.conversation for key, trail in self._by_digest.items() if trail.conversation.root in roots}
+        for key in doomed:
+            del self._by_digest[key]
+        return list(doomed.values())
 
     def clear(self) -> None:
         self._by_digest.clear()
@@ -145,6 +156,15 @@ def _follows(history: History, known: Trail, shared: int) -> bool:
     return shared < len(history) and history.items[shared].from_model
 
 
+def _shares_dialogue(history: History, request_end: int) -> bool:
+    """Whether the answers up to a known request's own are too many or too long to be the same by chance."""
+    items, end = history.items, request_end
+    while end < len(items) and items[end].from_model:
+        end += 1
+    answers = [item for item in items[:end] if item.kind is Kind.ASSISTANT]
+    return len(answers) > 1 or any(len(item.text) > _STOCK_ANSWER for item in answers)
+
+
 def _branched(parent: Conversation, history: History, shared: int, is_kin: bool) -> Conversation:
     shares_call = history.first_call is not None and history.first_call < shared
     return forked(parent) if shares_call or is_kin else _started(parent.account)
@@ -166,7 +186,8 @@ def _with_stored(trail: Trail, history: History, turn: Turn | None, conversation
         return Trail(forked(conversation), trail.tenant)
     other_tenant = conversation.head[_HEAD:] not in (trail.tenant.encode(), b"")
     if other_tenant or history.position(conversation.head[:_HEAD]) is None:
-        conversation = _branched(conversation, history, history.position(turn.digest) or 0, other_tenant)
+        shared = history.position(turn.digest) or 0
+        conversation = _branched(conversation, history, shared, other_tenant or _shares_dialogue(history, shared))
     if conversation.id != trail.conversation.id:
         trail = Trail(conversation, trail.tenant)
     trail.conversation, trail.stored_turn = conversation, turn

@@ -2,7 +2,7 @@
 
 import asyncio
 import warnings
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Sequence
 from contextlib import closing, suppress
 from urllib.parse import urlencode
 from urllib.request import getproxies, proxy_bypass
@@ -11,7 +11,7 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from foldline.engine.headers import own_call_headers, relayed
+from foldline.engine.headers import own_call_headers, relayed, with_lite_mark
 from foldline.engine.ports import Caller, Headers
 from foldline.errors import ApiError, ConfigError
 from foldline.wire import endpoints, jsonio, sse
@@ -186,9 +186,9 @@ class Upstream:
         headers["accept-encoding"] = "identity"
         return HttpAnswer(self, await self.open(method, url, headers, body, decode=True), streams)
 
-    async def generate(self, caller: Caller, path: str, body: bytes, purpose: str) -> Outcome:
+    async def generate(self, caller: Caller, path: str, body: bytes, purpose: str, lite: str) -> Outcome:
         """A call of Foldline's own to a model."""
-        headers = own_call_headers(caller)
+        headers = with_lite_mark(own_call_headers(caller), lite)
         headers[PURPOSE_HEADER] = purpose
         answer = await self.call("POST", self.url(path, caller.query), headers, body, streams=path == endpoints.CREATE)
         reply, framer = Reply(), sse.Framer()
@@ -207,10 +207,10 @@ class Upstream:
             await answer.close()
 
     async def fetch(
-        self, caller: Caller, path: str, query: Mapping[str, str] | None = None, body: bytes | None = None
+        self, caller: Caller, path: str, query: Sequence[tuple[str, str]] = (), body: bytes | None = None
     ) -> tuple[int, Json]:
         """A GET, or a POST if there is a body."""
-        url = self.url(path, "&".join(filter(None, [caller.query, urlencode(query or {})])))
+        url = self.url(path, "&".join(filter(None, [caller.query, urlencode(query)])))
         answer = await self.call("POST" if body else "GET", url, own_call_headers(caller), body, streams=False)
         try:
             return answer.status, jsonio.load_object(await answer.read())

@@ -2,7 +2,6 @@
 
 from foldline import metrics
 from foldline.context import decision
-from foldline.context.redaction import redactor
 from foldline.engine import accounting
 from foldline.engine.accounting import Cause
 from foldline.engine.hooks import HookFacts, run_hooks
@@ -45,7 +44,7 @@ async def _ask(
     verdict = await run_hooks(s.settings.hooks, event, facts, s.services.upstream.session)
     metrics.FAULTS.labels("hook").inc(verdict.failures)
     if not verdict.stop:
-        return list(map(redactor(s.settings.redact), verdict.keep))
+        return list(map(s.redact, verdict.keep))
     stopped = accounting.event(
         s, "stopped", cause, implementation, tokens_before=s.tokens, tokens_after=s.tokens, detail=f"{event} hook"
     )

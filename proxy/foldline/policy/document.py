@@ -15,10 +15,14 @@ ACCOUNT_ID = re.compile(r"[0-9a-fA-F]{16}")
 _CREDENTIAL_HEADERS = ("authorization", "proxy-authorization", "api-key", "x-api-key", "cookie")
 
 
-def _header_name(name: str) -> str:
+def _any_header_name(name: str) -> str:
     if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
         raise ValueError("is not a header's name")
-    if name.lower() in _CREDENTIAL_HEADERS:
+    return name.lower()
+
+
+def _header_name(name: str) -> str:
+    if _any_header_name(name) in _CREDENTIAL_HEADERS:
         raise ValueError("is a header that carries a credential, which a policy never holds; use [accounts]")
     return name.lower()
 
@@ -85,6 +89,10 @@ class Document(Table):
         default=None,
         description="Behind a trusted gateway, the header that names the account in place of the credential.",
     )
+    credential_header: Annotated[str, AfterValidator(_any_header_name)] | None = Field(
+        default=None,
+        description="Where clients send two credentials, the header that the upstream checks. Quotas follow it.",
+    )
     defaults: Settings = Field(default=Settings(), description="Settings for every request.")
     models: dict[Name, ModelLimits] = Field(
         default={}, description="Limits by model glob. The most specific one applies."
@@ -114,6 +122,7 @@ class Document(Table):
         accounts = {name: base.accounts.get(name, ()) + ids for name, ids in self.accounts.items()}
         return Document(
             account_header=self.account_header or base.account_header,
+            credential_header=self.credential_header or base.credential_header,
             defaults=base.defaults.under(self.defaults),
             models=base.models | models,
             accounts=base.accounts | accounts,

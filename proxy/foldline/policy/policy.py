@@ -69,7 +69,7 @@ def _specific_first(glob: str) -> tuple[int, int]:
 class Policy:
     def __init__(self, name: str, document: Document) -> None:
         self.name, self.document = one_line(name), document
-        self.account_header = document.account_header
+        self.account_header, self.credential_header = document.account_header, document.credential_header
         self.hash = hashlib.sha256(dumps(document.model_dump(mode="json"))).hexdigest()[:8]
         self.label = f"{self.name}@{self.hash}"
         quotas = [table.quota.account for table in (document.defaults, *document.rules)]
@@ -82,13 +82,13 @@ class Policy:
         ]
         self._names = {account: name for name, ids in document.accounts.items() for account in ids}
         matched = {name for rule in document.rules for name in rule.match.header}
-        self._headers = tuple({adjustments.HEADER, self.account_header or adjustments.HEADER, *matched})
+        self.headers = tuple({adjustments.HEADER, self.account_header or adjustments.HEADER, *matched})
         self._remembered = lru_cache(_CACHED_CALLERS)(self._resolve)
 
     def resolve(self, caller: Caller) -> Resolved:
         """Raises ApiError if the client's adjustments make no sense."""
         resolve = self._remembered if len(caller.model) <= _LONGEST_CACHED_MODEL else self._resolve
-        return resolve(caller.model, caller.account, caller.client, *map(caller.headers.get, self._headers))
+        return resolve(caller.model, caller.account, caller.client, *map(caller.headers.get, self.headers))
 
     def limits(self, model: str) -> ModelLimits | None:
         return next((limits for pattern, limits in self._models if pattern.match(model)), None)
@@ -117,7 +117,7 @@ class Policy:
         return {"model": (caller.model,), "account": (name, caller.account), "client": (caller.client,), **headers}
 
     def _resolve(self, model: str, account: str, client: str, *values: str | None) -> Resolved:
-        headers = {name: value for name, value in zip(self._headers, values, strict=True) if value is not None}
+        headers = {name: value for name, value in zip(self.headers, values, strict=True) if value is not None}
         subjects = self._subjects(Caller(model, account, client, headers))
         rule = next((rule for rule, conditions in self._rules if not any(_unmet(conditions, subjects))), None)
         granted = self.document.defaults.under(rule) if rule else self.document.defaults

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from foldline.context import trimming
+from foldline.context import sizes, trimming
 from foldline.context.budgets import FULL
-from foldline.errors import NoRoomError, ProducerError
+from foldline.errors import NoRoomError, ProducerError, RefusedError
 from foldline.wire import edits, failures, steps
 from foldline.wire.items import Item, Kind, total_tokens
 from foldline.wire.outcome import Outcome
@@ -26,6 +26,7 @@ class Brief:
     model: str
     comp_hash: str
     limit: int  # for the items
+    size_limit: sizes.Size
     kept: list[Item]  # the preamble and the previous checkpoint: never dropped
     steps: list[Item]
     prompt: str | None
@@ -41,9 +42,13 @@ class Answered:
 async def ask_fitting(brief: Brief, path: str, purpose: str, changes: Changes, closing: list[Item]) -> Answered:
     """Sends as much as fits. If that overflows after all, drops the oldest steps and tries again."""
     room = int(brief.limit * FULL) - total_tokens(brief.kept) - total_tokens(closing)
+    size_limit = brief.size_limit
     for _ in range(_MOST_SHRINKS):
         items, unseen = await asyncio.to_thread(_trimmed, brief.steps, room)
-        sent = brief.kept + items + closing
+        sent = await asyncio.to_thread(sizes.without_oldest_media, brief.kept + items + closing, size_limit, 1)
+        if (fill := sizes.fill(sent, size_limit)) > 1:
+            room = int(total_tokens(items) * min(FULL / fill, 0.9))
+            continue
         if brief.model != brief.envelope.model and steps.can_detach(sent):
             sent = steps.detached(sent)  # another model can't read this one's reasoning
         body = brief.envelope.body(sent, {**brief.changes, **changes})
@@ -54,10 +59,16 @@ async def ask_fitting(brief: Brief, path: str, purpose: str, changes: Changes, c
             transient = not outcome.ended or outcome.status == 200 or outcome.status >= 500
             unsupported = purpose == "compact" and failures.lacks_compaction(outcome.status, outcome.error)
             retryable = transient and not unsupported
+            if outcome.status in (400, 422) and not unsupported:
+                raise RefusedError(outcome.cause, names_tool_choice="tool_choice" in str(outcome.error))
             raise ProducerError(
                 outcome.cause, retryable=retryable, unsupported=unsupported, retry_after=outcome.retry_after
             )
-        room = int(total_tokens(items) * _SHRINK)
+        if (measure := outcome.overflow.measure) == "tokens":
+            room = int(total_tokens(items) * _SHRINK)
+        else:
+            most = max(int(getattr(sizes.size_of(sent), measure) * _SHRINK), 1)
+            size_limit = size_limit.lowered(sizes.Size(**{measure: most}))
     raise ProducerError("overflow")
 
 

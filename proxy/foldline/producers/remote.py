@@ -28,9 +28,8 @@ async def v2(brief: Brief) -> Material:
 
 async def _triggered(brief: Brief, pauses: tuple[float, ...] = _RETRY_PAUSES) -> Answered:
     try:
-        return await ask_fitting(
-            brief, endpoints.CREATE, "compact", brief.envelope.own_call(brief.model), [tools.TRIGGER]
-        )
+        changes = {**brief.envelope.without_format(), **brief.envelope.own_call(brief.model)}
+        return await ask_fitting(brief, endpoints.CREATE, "compact", changes, [tools.TRIGGER])
     except ProducerError as error:
         if not (error.retryable and pauses):
             raise

@@ -62,4 +62,4 @@ def asks_own_summary(headers: Mapping[str, str]) -> bool:
 
 
 def label(headers: Mapping[str, str]) -> str:
-    return next((headers[name][:200] for name in _LABEL_HEADERS if name in headers), "")
+    return next((headers[name] for name in _LABEL_HEADERS if name in headers), "")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from foldline.wire.jsonio import Json, as_count, as_list, as_object, as_text
 from foldline.wire.request import Envelope
 
-_ECHOED = ("previous_response_id", "conversation", "context_management")
+_ECHOED = ("previous_response_id", "conversation", "context_management", "tool_choice")
 
 
 @dataclass
@@ -17,8 +17,27 @@ class Disguise:
     earlier_ids: list[str] = field(default_factory=list)  # of the responses that they came in
     earlier_usage: list[Json] = field(default_factory=list)
 
+    @classmethod
+    def load(cls, saved: Json) -> "Disguise":
+        """The keys are part of the version of the link's notes, which hold them."""
+        keys = ("hidden_tool", "echoes", "id", "earlier", "earlier_ids", "earlier_usage")
+        return cls(*(saved[key] for key in keys))
+
+    def dump(self, earlier: list[Json]) -> Json:
+        """`earlier` is that field as it may be stored."""
+        return {
+            "hidden_tool": self.hidden_tool,
+            "echoes": self.echoes,
+            "id": self.id,
+            "earlier": earlier,
+            "earlier_ids": self.earlier_ids,
+            "earlier_usage": self.earlier_usage,
+        }
+
     def echo(self, envelope: Envelope, changed: list[str]) -> None:
         self.echoes = {name: envelope.values[name] for name in _ECHOED if name in changed and envelope.values.get(name)}
+        if "tool_choice" in changed:
+            self.echoes.setdefault("tool_choice", "auto")
         if "conversation" in self.echoes:
             self.echoes["conversation"] = {"id": envelope.conversation}
 

@@ -12,7 +12,12 @@ Rewrite = Callable[[str], str]
 _NEVER_SHORTENED = ("tool_search_output", "mcp_list_tools", "image_generation_call", "program")
 _NOT_CONTENT = NOT_TEXT | {"name", "namespace", "server_label", "execution"}
 _MEDIA_GONE = "[An image or file was here; Foldline left it out.]"
-_URLS = ("image_url", "file_url")
+# The upstream checks these, and they hold none of the conversation's text.
+_STRUCTURE = ("type", "role", "id", "call_id", "approval_request_id", "caller", "status", "phase", "encrypted_content")
+
+_BLANK_IMAGE = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+)
 _UPLOAD = "content_part_buffer_reference"
 _ITEM_OVERHEAD = 14
 
@@ -78,20 +83,60 @@ def _shortened_value(value: Json, room: int, hint: str, skipped: frozenset[str])
 
 
 def redacted(item: Item, redact: Rewrite) -> Item:
+    """Every string in it passes `redact`, but for its own ids and inline media."""
     fields = item.value
-    safe = _with_fields(item, fields, _map_texts(fields, lambda text: redacted_text(text, redact), NOT_TEXT, urls=True))
+    untouched = (*_STRUCTURE, "result") if item.type == "image_generation_call" else _STRUCTURE
+    content = {name: value for name, value in fields.items() if name not in untouched}
+    cleaned = _map_strings(content, lambda text: redacted_text(text, redact))
+    if cleaned == content:
+        return item
+    for part in jsonio.as_list(cleaned.get("content")):
+        if as_object(part).get("logprobs"):  # they spell the text out again, in pieces too short to recognise
+            part["logprobs"] = []
+    safe = Item.of({name: value for name, value in fields.items() if name in untouched} | cleaned)
     safe.fingerprint = item.fingerprint  # it is the same item, and recall finds it by the same handle
     return safe
+
+
+def _map_strings(value: Any, rewrite: Rewrite) -> Any:
+    """Keys as well as values."""
+    if isinstance(value, str):
+        return rewrite(value)
+    if isinstance(value, list):
+        return [_map_strings(part, rewrite) for part in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        rewrite(name): part if is_media(value) and _is_inline(name, part) else _map_strings(part, rewrite)
+        for name, part in value.items()
+    }
+
+
+def _is_inline(name: str, value: object) -> bool:
+    return isinstance(value, str) and (name in ("file_data", "data") or value.startswith("data:"))
 
 
 def redacted_text(text: str, redact: Rewrite) -> str:
     """Escapes hide a secret from its pattern, so text that is JSON is also read as such. It stays JSON."""
     if not (parsed := text[:1] == "{" and jsonio.load_object(text.encode(errors="replace"))):
         return redact(text)
-    if (inner := _map_texts(parsed, redact, frozenset())) != parsed:
+    if (inner := _map_strings(parsed, redact)) != parsed:
         text = jsonio.dumps(inner).decode()
     outer = redact(text)
     return outer if jsonio.load_object(outer.encode(errors="replace")) else jsonio.dumps({"redacted": outer}).decode()
+
+
+def without_first_media(item: Item) -> Item:
+    """With a note in place of its first image or file."""
+    fields = item.value
+    name = "content" if item.type == "message" else "output"
+    parts = fields.get(name)
+    if is_media(parts) and len(item.raw) > 1_000:  # a computer call's output must be a screenshot
+        return item.edited(output={"type": parts["type"], "image_url": _BLANK_IMAGE})
+    for at, part in enumerate(listed := jsonio.as_list(parts)):
+        if is_media(part):
+            return item.edited(**{name: [*listed[:at], {"type": "input_text", "text": _MEDIA_GONE}, *listed[at + 1 :]]})
+    return item
 
 
 def without_uploads(item: Item) -> Item:
@@ -118,21 +163,11 @@ def _with_fields(item: Item, old: Json, new: Json) -> Item:
     return item.edited(**changes) if changes else item
 
 
-def _map_texts(value: Any, rewrite: Rewrite, skipped: frozenset[str], *, urls: bool = False) -> Any:
+def _map_texts(value: Any, rewrite: Rewrite, skipped: frozenset[str]) -> Any:
     if isinstance(value, str):
         return rewrite(value)
     if isinstance(value, list):
-        return [_map_texts(part, rewrite, skipped, urls=urls) for part in value]
-    if is_media(value):
-        named = {
-            name: url
-            for name in _URLS
-            if urls and isinstance(url := value.get(name), str) and not url.startswith("data:")
-        }
-        return value | {name: rewrite(text) for name, text in named.items()}
-    if isinstance(value, dict):
-        return {
-            name: part if name in skipped else _map_texts(part, rewrite, skipped, urls=urls)
-            for name, part in value.items()
-        }
+        return [_map_texts(part, rewrite, skipped) for part in value]
+    if isinstance(value, dict) and not is_media(value):
+        return {name: part if name in skipped else _map_texts(part, rewrite, skipped) for name, part in value.items()}
     return value

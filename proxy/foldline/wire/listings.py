@@ -9,8 +9,23 @@ from foldline.wire.jsonio import Json, as_count, as_list, as_object, as_text
 _ADDED_AT_ONCE = 20
 
 
-def page_query(after: str) -> dict[str, str]:
-    return {"order": "asc", "limit": "100"} | ({"after": after} if after else {})
+# A listing leaves these out unless it is asked for them.
+_INCLUDED = (
+    "message.input_image.image_url",
+    "computer_call_output.output.image_url",
+    "code_interpreter_call.outputs",
+    "file_search_call.results",
+)
+
+
+def page_query(after: str) -> list[tuple[str, str]]:
+    included = [("include[]", name) for name in _INCLUDED]
+    return [("order", "asc"), ("limit", "100"), *included, *([("after", after)] if after else [])]
+
+
+def is_locked(error: Json) -> bool:
+    """Another request is using the conversation, so this one is worth trying again."""
+    return error.get("code") == "conversation_locked"
 
 
 def read_page(page: Json) -> tuple[list[Item], bool]:

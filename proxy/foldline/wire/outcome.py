@@ -6,7 +6,7 @@ from functools import cached_property
 from foldline.wire import failures
 from foldline.wire.items import Item, Kind, part_text, parts_of
 from foldline.wire.jsonio import Json, as_count, as_list, as_object, as_text
-from foldline.wire.overflow import Overflow, overflow_in
+from foldline.wire.overflow import Overflow, could_be_overflow, overflow_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +40,14 @@ class Outcome:
     @property
     def overflow(self) -> Overflow | None:
         return overflow_in(self.status, self.error) if self.error or self.status >= 400 else None
+
+    @property
+    def could_be_overflow(self) -> bool:
+        """A refusal in unknown words, or an answer that ran out of room before its first token."""
+        reason = as_object(self.response.get("incomplete_details")).get("reason")
+        if reason == "max_output_tokens":
+            return not (self.output_values or self.usage.output)
+        return could_be_overflow(400 if self.error and self.status == 200 else self.status, self.error)
 
     @property
     def succeeded(self) -> bool:

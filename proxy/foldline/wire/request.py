@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from foldline.errors import ApiError
-from foldline.wire import jsonio, tokens
+from foldline.wire import jsonio, models, tokens, tool_secrets
 from foldline.wire.items import Item, Sketch, encode_items, message
 from foldline.wire.jsonio import Json, as_count, as_list, as_object, as_text
 from foldline.wire.reader import Reader
@@ -26,7 +26,7 @@ OWN_FORGETTING = ("truncation", CONTEXT_MANAGEMENT)
 _SOCKET_ONLY = ("type", "generate", "stream_id")
 _COMPACT_FIELDS = ("model", "instructions", "tools", "reasoning", "service_tier", "parallel_tool_calls")
 _MODEL_SPECIFIC = ("reasoning", "text", "include", "temperature", "top_p", "top_logprobs", "service_tier")
-_NOT_FOR_OWN_CALLS = ("background", "max_output_tokens", "max_tool_calls", "context_management", "truncation")
+_NOT_FOR_OWN_CALLS = ("background", "background_options", "max_output_tokens", "max_tool_calls", *OWN_FORGETTING)
 _REQUEST_OVERHEAD, _TOOLS_OVERHEAD = 7, 16
 
 _field_sizes: dict[int, int] = {}  # instructions and tools repeat at each step
@@ -127,16 +127,42 @@ class Envelope:
             "stream": b"true",
             "store": b"false",
         }
-        if model != self.model:
-            return changes | dict.fromkeys(_MODEL_SPECIFIC) | {"model": jsonio.dumps(model)}
-        text = as_object(self.values.get("text"))
-        if "format" in text:
-            style = {name: value for name, value in text.items() if name != "format"}
-            changes["text"] = jsonio.dumps(style) if style else None
-        return changes
+        changes |= self._without("prompt_cache_options", "prewarm")
+        if model == self.model:
+            return changes
+        changes |= dict.fromkeys(_MODEL_SPECIFIC) | {"model": jsonio.dumps(model)}
+        context = as_object(self.values.get("reasoning")).get("context")
+        if context and models.speaks_lite(model):  # Lite requires it
+            return changes | {"reasoning": jsonio.dumps({"context": context})}
+        return changes | {"client_metadata": None}
 
-    def summary_call(self, model: str) -> Changes:
-        return {**self.own_call(model), "tool_choice": b'"none"'}
+    @property
+    def has_format(self) -> bool:
+        """Whether the client asks for structured output."""
+        return as_object(as_object(self.values.get("text")).get("format")).get("type") not in (None, "text")
+
+    def without_format(self) -> Changes:
+        return self._without("text", "format") if self.has_format else {}
+
+    def _without(self, name: str, key: str) -> dict[str, bytes | None]:
+        """Takes one key out of the object in a field."""
+        if key not in (given := as_object(self.values.get(name))):
+            return {}
+        rest = {other: value for other, value in given.items() if other != key}
+        return {name: jsonio.dumps(rest) if rest else None}
+
+    def own_tools_only(self) -> Changes:
+        """Keeps the model to the client's tools, with the list of tools, and so the cache, unchanged."""
+        tools, mode = list(map(as_object, as_list(self.values.get("tools")))), self.values.get("tool_choice") or "auto"
+        if not tools or mode not in ("auto", "required") or any(tool.get("type") == "tool_search" for tool in tools):
+            return {}
+        allowed = [{name: tool[name] for name in ("type", "name", "server_label") if name in tool} for tool in tools]
+        return {"tool_choice": jsonio.dumps({"type": "allowed_tools", "mode": mode, "tools": allowed})}
+
+    @property
+    def size(self) -> int:
+        """In bytes, without the input."""
+        return sum(len(name) + len(value) + 4 for name, value in self.encoded.items())
 
     def compact_call(self, model: str) -> Changes:
         refused = [name for name in self.encoded if name not in _COMPACT_FIELDS and "prompt_cache" not in name]
@@ -144,7 +170,9 @@ class Envelope:
 
     def turn_context(self, preamble: Sequence[Item]) -> bytes:
         kept = {name: self.encoded[name] for name in ("model", "instructions", "tools") if name in self.encoded}
-        return jsonio.join_object(kept | {"preamble": encode_items(preamble)})
+        if "tools" in kept and any(tool_secrets.named_secrets(self.values["tools"])):
+            kept["tools"] = jsonio.dumps(tool_secrets.tools_without_secrets(self.values["tools"]))
+        return jsonio.join_object(kept | {"preamble": encode_items(map(tool_secrets.without_secrets, preamble))})
 
 
 class Span(NamedTuple):
@@ -227,6 +255,10 @@ def read_items(body: bytes, at: int, *, resumed: bool = False, end: int | None =
 def check_count(items: int) -> None:
     if items > MAX_ITEMS:
         raise ApiError(413, "too_many_items", f"The input has over {MAX_ITEMS:,} items, Foldline's limit.", "input")
+
+
+def missing_model() -> ApiError:
+    return ApiError(400, "missing_required_parameter", "Missing required parameter: 'model'.", "model")
 
 
 def too_deep() -> ApiError:

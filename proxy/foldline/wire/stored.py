@@ -10,14 +10,21 @@ from foldline.wire import jsonio
 from foldline.wire.items import Item, decode_items
 
 
+class _Paired(Item):
+    """An item that came out of a pair, and so goes back into one."""
+
+    __slots__ = ()
+
+
 def encode_stored(items: Iterable[Item], cleaned: Callable[[Item], Item]) -> bytes:
     """`cleaned` returns the item itself where it has nothing to remove."""
-    return jsonio.join_array(
-        [
-            item.raw if (safe := cleaned(item)) is item else b'["%b",%b]' % (item.fingerprint.hex().encode(), safe.raw)
-            for item in items
-        ]
-    )
+    return jsonio.join_array([_element(item, cleaned(item)) for item in items])
+
+
+def _element(item: Item, safe: Item) -> bytes:
+    if safe is item and not isinstance(item, _Paired):
+        return item.raw
+    return b'["%b",%b]' % (item.fingerprint.hex().encode(), safe.raw)
 
 
 def decode_stored(array: bytes) -> list[Item]:
@@ -26,6 +33,6 @@ def decode_stored(array: bytes) -> list[Item]:
 
 def _unpaired(pair: bytes) -> Item:
     fingerprint, _, raw = pair[1:-1].partition(b",")
-    item = Item(raw)
+    item = _Paired(raw)
     item.fingerprint = bytes.fromhex(jsonio.loads(fingerprint))
     return item

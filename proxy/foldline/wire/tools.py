@@ -8,6 +8,7 @@ from foldline.wire.jsonio import as_text
 
 RECALL = "foldline_recall"
 TRIGGER = Item.of({"type": "compaction_trigger"})
+PLAIN_TEXT = Item.of({"type": "configuration_update", "text": {"format": {"type": "text"}}})
 
 
 def recall_tool(description: str) -> bytes:

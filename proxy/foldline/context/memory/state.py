@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
+from pydantic import ConfigDict
+
 Purpose = Literal["run", "read", "change", "plan", "task", "ask", "search", "look", "act"]
 V = TypeVar("V")
 
@@ -62,6 +64,8 @@ class Failure:
 @dataclass
 class State:
     """Dictionaries run from oldest to newest."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid")  # another shape is refused, not read as empty
 
     version: Literal[1] = 1
     clock: int = 0  # counts calls and user messages
