@@ -328,3 +328,73 @@ async def test_another_end_user_on_a_chain_is_not_given_the_first_ones_checkpoin
     await until_compacted(client, upstream)
     await client.step(20, user="bob")
     assert "Summary for bob." in checkpoint_in(upstream.turns[-1])
+
+
+def with_images():
+    """A history with an image from the user and a screenshot, and their URLs."""
+    attached, shot = items.screenshot("attached"), items.screenshot("screen")
+    said = {"role": "user", "content": [{"type": "input_text", "text": "Make it look like this."}, attached]}
+    return [said, *items.computer_step(shot)], [attached["image_url"], shot["image_url"]]
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+async def test_a_conversations_images_reach_the_model_after_a_checkpoint(start, upstream, restarted):
+    _, client = await start("conversation")
+    await until_compacted(client, upstream)
+    await client.finish()
+    given, urls = with_images()
+    await client.send(*given)
+    if restarted:
+        client.url = (await start())[0].url
+    await client.step(20)
+    assert [part["image_url"] for part in upstream.turns[-1].images] == urls
+    await until_compacted(client, upstream)
+    assert len(upstream.summaries) == 2
+    assert not upstream.refusals
+
+
+@pytest.mark.parametrize("transport", ["chain", "conversation"])
+async def test_a_history_that_is_read_back_keeps_what_listings_give_only_on_request(start, upstream, transport):
+    ran = {"type": "code_interpreter_call", "id": "ci_1", "outputs": [{"type": "logs", "logs": "The total is 4071."}]}
+    found = {"type": "file_search_call", "id": "fs_1", "results": [{"text": "Clause 9 applies."}]}
+    given, urls = with_images()
+    running, client = await start(transport)
+    client.url = upstream.url
+    await client.send(*given, ran, found, items.user(TASK))
+    client.url = running.url
+    await until_compacted(client, upstream)
+    assert not upstream.refusals
+    [summary] = upstream.summaries
+    assert [part["image_url"] for part in summary.images] == urls
+    assert "The total is 4071." in summary.text
+    assert "Clause 9 applies." in summary.text
+
+
+async def test_a_turn_is_added_to_a_conversation_that_was_locked_for_a_moment(start, upstream):
+    _, client = await start("conversation")
+    await until_compacted(client, upstream)
+    upstream.locks = 1
+    await client.step(20)
+    assert [call.refusal.code for call in upstream.requests if call.refusal] == ["conversation_locked"]
+    assert meanings(upstream.account(client.key).conversations[client.conversation]) == meanings(client.history)
+
+
+async def test_a_conversation_that_is_locked_to_listings_is_not_sent_without_its_checkpoint(start, upstream):
+    _, client = await start("conversation")
+    made = await until_compacted(client, upstream)
+    locked = 400, "Another process is operating on this conversation.", "conversation_locked"
+    upstream.intercept = lambda call: error_answer(*locked) if call.request.method == "GET" else None
+    asked = len(upstream.calls)
+    reply = await client.step(20, check=False)
+    assert len(upstream.calls) == asked
+    assert (reply.status, reply.error["code"]) == (503, "conversation_unavailable")
+    upstream.intercept = None
+    assert window_of(await client.step(20)) == window_of(made)
+
+
+async def test_a_lock_before_any_checkpoint_is_the_clients_to_see(start, upstream):
+    _, client = await start("conversation")
+    await client.step()
+    upstream.locks = 100
+    reply = await client.step(check=False)
+    assert (reply.status, reply.error["code"]) == (400, "conversation_locked")

@@ -1,5 +1,7 @@
 """Where the limit comes from, and what a change of model does."""
 
+import asyncio
+
 import pytest
 
 from foldline.simulator.rules import Refusal
@@ -223,3 +225,41 @@ async def test_a_downshift_that_does_not_overflow_at_once_keeps_its_reason(start
     await until_compacted(client, upstream, 20)
     assert [call.model for call in upstream.summaries] == ["large"]
     assert [event.reason for event in await events(running)] == ["model_downshift"]
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+async def test_a_model_list_that_failed_is_asked_for_again(start, upstream, monkeypatch, status):
+    monkeypatch.setattr("foldline.engine.limits._LISTING_RETRY", 0.01)
+    upstream.dialect, upstream.script, upstream.window = "vllm", plain_loop, WINDOW
+    upstream.intercept = lambda call: error_answer(status, "Loading model") if call.path == "/v1/models" else None
+    _, client = await start(window=None)
+    await client.send(*items.history(3, STEP))
+    assert "/v1/models" in [call.path for call in upstream.requests]
+    upstream.intercept = None
+    await asyncio.sleep(0.05)
+    await client.grow(10, STEP)
+    assert checkpoint_in(upstream.turns[-1])
+    assert not upstream.refusals
+
+
+async def test_a_model_list_that_failed_is_not_asked_for_at_every_step(start, upstream, monkeypatch):
+    monkeypatch.setattr("foldline.engine.limits._LISTING_RETRY", 600)
+    upstream.intercept = lambda call: error_answer(503, "Loading model") if call.path == "/v1/models" else None
+    _, client = await start(window=None)
+    await client.grow(6, STEP)
+    assert [call.path for call in upstream.requests].count("/v1/models") == 1
+
+
+@pytest.mark.parametrize("form", ["http", "openrouter", "llamacpp"])
+async def test_one_requests_output_cap_is_not_taken_from_the_others(start, upstream, agent, form):
+    upstream.window, upstream.shared_window, upstream.overflow = 16_000, True, form
+    running, client = await start(window=None, max_output_tokens=12_000)
+    assert window_of(await client.send(*items.history(10, STEP))) != "0"
+
+    modest = await agent(running.url, max_output_tokens=500)
+    assert window_of(await modest.send(*items.history(18, STEP, 1, "Another task."))) == "0"
+
+    refused = len(upstream.refusals)
+    greedy = await agent(running.url, max_output_tokens=12_000)
+    assert window_of(await greedy.send(*items.history(10, STEP, 2, "A third task."))) != "0"
+    assert form == "http" or len(upstream.refusals) == refused, "the window that the error stated is remembered"

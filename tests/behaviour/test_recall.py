@@ -106,15 +106,49 @@ async def test_usage_is_the_last_rounds_input_and_every_rounds_output(door, upst
 
 async def test_a_model_that_never_stops_recalling_is_made_to_answer(door, upstream):
     client = await fold_facts(await door.open(policy=policy("recall_rounds = 2")), upstream)
+    upstream.script = lambda call: recall_call("vault") if RECALL in call.callable_tools else "I give up."
+    asked = len(upstream.turns)
+    reply = await client.step(20)
+
+    check_invisible(reply)
+    assert reply.text == "I give up."
+    assert [turn.callable_tools for turn in upstream.turns[asked:]] == [["shell", RECALL]] * 2 + [["shell"]]
+    assert "allowed_tools" not in str(reply.events or reply.body)
+    await client.ask("Try again.")
+    assert upstream.turns[asked + 3].callable_tools == ["shell", RECALL]
+    assert all(turn.body["tools"] == upstream.turns[asked - 1].body["tools"] for turn in upstream.turns[asked:])
+    assert not upstream.refusals
+
+
+@pytest.mark.parametrize("transport", ["history", "history_plain", "chain", "websocket"])
+@pytest.mark.parametrize("server", ["refuses", "ignores"])
+async def test_recall_is_withdrawn_only_where_allowed_tools_does_not_work(start, upstream, transport, server):
+    upstream.tool_choices = ("none",) if server == "refuses" else None
+    _, client = await start(transport, policy=policy("recall_rounds = 2"))
+    await fold_facts(client, upstream)
     upstream.script = lambda call: recall_call("vault") if RECALL in call.tool_names else "I give up."
     asked = len(upstream.turns)
     reply = await client.step(20)
 
     check_invisible(reply)
     assert reply.text == "I give up."
-    assert len(upstream.turns) - asked == 3
+    tried, last = upstream.turns[asked + 2], upstream.turns[-1]
+    assert (tried.tool_names, tried.callable_tools) == (["shell", RECALL], ["shell"])
+    assert (last.tool_names, last.body.get("tool_choice")) == (["shell"], None)
+    upstream.queue("Still here.")
     await client.ask("Try again.")
-    assert not upstream.refusals
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+async def test_the_last_round_of_recall_keeps_the_clients_mode_and_all_its_tools(start, upstream, mode):
+    tools = [items.SHELL, {"type": "custom", "name": "patch"}, {"type": "web_search"}]
+    _, client = await start(policy=policy("recall_rounds = 1"), tools=tools, tool_choice=mode)
+    await fold_facts(client, upstream)
+    upstream.queue(recall_call("vault"), shell())
+    check_invisible(await client.step(20))
+    last = upstream.turns[-1]
+    assert RECALL in last.tool_names
+    assert (last.body["tool_choice"]["mode"], last.callable_tools) == (mode, ["shell", "patch", "web_search"])
 
 
 async def test_a_cut_output_can_be_read_page_by_page(door, upstream):
@@ -310,7 +344,7 @@ async def test_a_regenerated_answer_does_not_inherit_the_first_ones_exchange(sta
 
 async def test_a_model_that_calls_recall_when_it_is_withdrawn_leaves_a_valid_history(door, upstream):
     client = await fold_facts(await door.open(policy=policy("recall_rounds = 1")), upstream)
-    upstream.queue(*([items.reasoning(), recall_call("vault")] for _ in range(2)))
+    upstream.queue(*([items.reasoning(), recall_call("vault")] for _ in range(3)))
     check_invisible(await client.step(20))
     await client.ask("Well?")
     assert not upstream.refusals

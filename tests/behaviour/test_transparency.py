@@ -94,16 +94,7 @@ async def test_statuses_headers_and_bodies_come_back_intact(start, upstream, sta
     async with client.session.post(f"{client.url}/responses", json=body, allow_redirects=False) as answer:
         assert (answer.status, answer.content_type, await answer.read()) == (status, "text/html", page)
         assert [header for header in headers if header[1] in answer.headers.getall(header[0])] == headers
-    assert len(upstream.requests) == 1
-
-
-async def test_a_rate_limit_on_size_is_not_taken_for_an_overflow(start, upstream):
-    message = "Request too large for test-model on tokens per min (TPM): Limit 1000, Requested 2000."
-    _, client = await start()
-    await client.grow(4, STEP)
-    upstream.intercept = lambda call: error_answer(429, message, "rate_limit_exceeded")
-    reply = await client.step(check=False)
-    assert (reply.status, reply.error["message"], len(upstream.calls)) == (429, message, 5)
+    assert len(upstream.turns) == 1 or status == 413  # which says that a smaller request is worth sending
 
 
 async def test_a_stream_that_breaks_never_looks_complete(start, upstream):

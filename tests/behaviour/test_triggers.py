@@ -276,3 +276,32 @@ async def test_a_sealed_item_brings_back_the_leading_developer_messages(start, u
         await client.ask("Go on.")
         assert upstream.turns[-1].items[:2] == leading
         assert upstream.turns[-1].text.count("Never touch production.") == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "window", "limit"),
+    [
+        ("gpt-6", 600_000, 600_000),
+        ("gpt-6", 100_000, 100_000),
+        ("gpt-6.1-sol", None, 450_000),
+        ("gpt-6.1-terra", None, 450_000),
+        ("gpt-6.2-sol", None, 450_000),
+        ("gpt-5.5", None, 244_800),
+    ],
+)
+async def test_codexs_threshold_follows_the_model_and_gives_way_to_a_stated_window(start, model, window, limit):
+    running, client = await start(window=window, model=model, headers={"user-agent": "codex_cli_rs/0.177.4"})
+    reply = await client.send(*items.history(3, STEP))
+    assert [turn.limit_tokens for turn in await turns(running, conversation_of(reply))] == [limit]
+
+
+@pytest.mark.parametrize("served", [False, True])
+@pytest.mark.parametrize("model", [{}, {"model": None}], ids=["absent", "null"])
+async def test_a_compact_request_with_no_model_is_refused(start, upstream, served, model):
+    upstream.compact_endpoint = not served
+    running, client = await start()
+    reply = await client.request("POST", "/responses/compact", {"input": items.history(3, STEP), **model})
+    assert reply.status == 400
+    assert reply.error["param"] == "model"
+    assert not upstream.summaries
+    assert not await events(running)

@@ -324,3 +324,58 @@ async def test_the_handshakes_order_to_compact_is_obeyed_once(connect, upstream,
     for _ in range(2):
         reply = await socket.step(reply, 50, **fields)
     assert len(upstream.summaries) == 1
+
+
+@both_ways
+@pytest.mark.parametrize("steps", [1, 12], ids=["short", "compacted"])
+async def test_a_response_that_was_not_stored_is_unknown_to_the_next_connection(start, upstream, transport, steps):
+    _, client = await start(transport)
+    previous = (await client.send(*items.history(steps, STEP))).response["id"]
+    await client.disconnect()
+    client.previous = previous
+    reply = await client.step(20, check=False)
+    assert reply.status == 400
+    assert reply.error["code"] == "previous_response_not_found"
+    check_one_response(await client.step(20))
+    assert len(upstream.summaries) == (steps > 1)
+
+
+@both_ways
+async def test_a_stored_response_can_be_chained_from_on_the_next_connection(start, upstream, transport):
+    _, client = await start(transport, store=True)
+    previous = (await until_compacted(client, upstream)).response["id"]
+    await client.disconnect()
+    client.previous = previous
+    await client.step(20)
+    assert extends(upstream.turns[-1], upstream.turns[-2])
+
+
+@both_ways
+@pytest.mark.parametrize("steps", [1, 12], ids=["short", "compacted"])
+@pytest.mark.parametrize("failure", ["refused", "failed"])
+async def test_a_failed_turn_evicts_a_response_that_was_not_stored(start, upstream, transport, steps, failure):
+    def fail(call):
+        raise Refusal("Something broke.", code="server_error", status=500)
+
+    _, client = await start(transport)
+    previous = (await client.send(*items.history(steps, STEP))).response["id"]
+    if failure == "failed":
+        upstream.queue(fail)
+        assert not (await client.step(20, check=False)).ok
+    else:
+        assert not (await client.send(items.function_output({"call_id": "call_unknown"}, "ok"), check=False)).ok
+    client.previous = previous
+    reply = await client.step(20, check=False)
+    assert reply.status == 400
+    assert reply.error["code"] == "previous_response_not_found"
+    check_one_response(await client.step(20))
+
+
+@both_ways
+async def test_a_failed_turn_evicts_nothing_from_another_lane(connect, transport):
+    socket = await connect(transport)
+    await socket.create(items.user(TASK), stream_id="a")
+    reply = await socket.reply()
+    await socket.create(items.function_output({"call_id": "call_unknown"}, "ok"), stream_id="b")
+    assert not (await socket.reply()).ok
+    await socket.step(reply, stream_id="a")

@@ -139,8 +139,7 @@ async def test_a_redacted_chain_stays_in_its_lineage_after_a_restart(proxy, agen
     after.url = running.url
     await after.grow(2, 20)
     await running.flush()
-    [fork] = [row for row in rows(tmp_path, "conversations") if row["id"] != first["id"]]
-    assert (fork["parent"], fork["root"]) == (first["id"], first["id"])
+    assert [row["id"] for row in rows(tmp_path, "conversations")] == [first["id"]]
 
 
 async def test_forks_share_a_quota_and_a_new_conversation_has_its_own(proxy, agent, upstream):

@@ -4,7 +4,7 @@ import base64
 import io
 import random
 
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from foldline.simulator.billing import input_tokens, text_of
 from foldline.simulator.rules import check_items, followers_in
@@ -56,6 +56,21 @@ def image(width=64, height=64, detail="high"):
     Image.new("1", (width, height)).save(png, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     return {"type": "input_image", "image_url": url, "detail": detail}
+
+
+def screenshot(seed, noise=0):
+    """A content part of few tokens, unlike any other seed's, that weighs about `noise` bytes more as base64."""
+    png, notes = io.BytesIO(), PngImagePlugin.PngInfo()
+    notes.add_text("note", f"{seed} {random.Random(seed).randbytes(noise * 3 // 8).hex()}")
+    Image.new("1", (64, 64)).save(png, "PNG", pnginfo=notes)
+    return image() | {"image_url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"}
+
+
+def computer_step(shot):
+    """A call to the computer, and the image part `shot` as its output."""
+    call = {"type": "computer_call", "id": new_id("cu"), "call_id": new_id("call"), "action": {"type": "screenshot"}}
+    output = {"type": "computer_screenshot", "image_url": shot["image_url"]}
+    return [call, {"type": "computer_call_output", "call_id": call["call_id"], "output": output}]
 
 
 def tool_step(output, command="ls", *, reasoned=True):

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from foldline.simulator import shapes
 from foldline.simulator.rules import Refusal
+from tests.support import dialects
 
 _MOST_ADDED = 20
+_OPT_IN_FIELDS = {"code_interpreter_call": "outputs", "file_search_call": "results"}
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Account:
         if len(items) > _MOST_ADDED:
             message = f"Invalid 'items': array too long. Expected an array with maximum length {_MOST_ADDED}."
             raise Refusal(message, code="array_above_max_length", param="items")
+        dialects.check_images(items)
         if {item["id"] for item in held} & {item.get("id") for item in items}:
             raise Refusal("Item already in conversation.", code="item_already_in_conversation", param="items")
         added = self.keep_items([self._referent(item) for item in items])
@@ -80,7 +83,28 @@ class Account:
         return self.items[item["id"]]
 
 
-def listing(items, has_more=False):
+def included(query):
+    return query.getall("include[]", []) + query.getall("include", [])
+
+
+def _shown(item, include):
+    """Without what a listing gives only on request."""
+    kind = item["type"]
+    if kind == "message" and "message.input_image.image_url" not in include:
+        return item | {"content": list(map(_without_url, item["content"]))}
+    if kind == "computer_call_output" and "computer_call_output.output.image_url" not in include:
+        return item | {"output": _without_url(item["output"])}
+    if kind in _OPT_IN_FIELDS and f"{kind}.{_OPT_IN_FIELDS[kind]}" not in include:
+        return item | {_OPT_IN_FIELDS[kind]: None}
+    return item
+
+
+def _without_url(part):
+    return part | {"image_url": None} if dialects.is_image(part) else part
+
+
+def listing(items, query, has_more=False):
+    items = [_shown(item, included(query)) for item in items]
     first, last = (items[0]["id"], items[-1]["id"]) if items else (None, None)
     return {"object": "list", "data": items, "first_id": first, "last_id": last, "has_more": has_more}
 
@@ -92,7 +116,7 @@ def page(items, query):
         raise Refusal("Invalid 'limit': expected an integer from 1 to 100.", param="limit")
     ordered = items if query.get("order") == "asc" else items[::-1]
     start = _position(ordered, query["after"]) + 1 if "after" in query else 0
-    return listing(ordered[start : start + limit], start + limit < len(ordered))
+    return listing(ordered[start : start + limit], query, start + limit < len(ordered))
 
 
 def _position(items, item_id):

@@ -8,7 +8,7 @@ import gzip
 import inspect
 import sys
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from aiohttp import WSMsgType, web
 
@@ -46,10 +46,32 @@ class FakeCall(Call):
     def streamed(self):
         return bool(self.connection or self.body.get("stream"))
 
+    @property
+    def lite(self):
+        if self.connection:
+            return dialects.LITE_MARK in (self.body.get("client_metadata") or {})
+        return dialects.LITE_HEADER in self.headers
+
+    @property
+    def images(self):
+        return dialects.images_in(self.items)
+
+    @property
+    def callable_tools(self):
+        """Those of `tool_names` that `tool_choice` leaves. A script that ignores this is a server that does."""
+        return dialects.chosen_tools(self.body.get("tool_choice"), self.tool_names)
+
+    @property
+    def text_format(self):
+        """The type of the format in force: the last update's, whatever the top-level `text` says."""
+        holders = [self.body, *(item for item in self.items if item.get("type") == "configuration_update")]
+        formats = [(holder.get("text") or {}).get("format") for holder in holders]
+        return next((each["type"] for each in reversed(formats) if each), "text")
+
 
 def tool_loop(call):
     """The usual model: calls `shell` wherever that is offered, until the last item ends in DONE."""
-    if "shell" not in call.tool_names or text_of(call.items[-1:]).endswith(DONE):
+    if "shell" not in call.callable_tools or text_of(call.items[-1:]).endswith(DONE):
         return "Done."
     return [items.reasoning(), items.function_call("shell", command=f"cat src/part_{call.tokens}.py")]
 
@@ -80,10 +102,13 @@ class FakeUpstream(Simulator):
     window: int | None = None  # for models not in `windows`
     windows: dict = field(default_factory=dict)
     shared_window: bool = False  # `max_output_tokens` counts against the window
+    most_bytes: int | None = None  # in one body or frame
+    most_images: int | None = None
+    tokens_a_minute: int | None = None  # only a request that exceeds it alone is refused
     token_scale: float = 1.0  # another tokenizer
     families: dict = field(default_factory=dict)  # model -> who can read its compaction items
     dialect: str = "openai"  # one of dialects.DIALECTS
-    overflow: str | None = None  # one of dialects.OVERFLOW_FORMS, or "silent"; default: the dialect's own
+    overflow: str | None = None  # one of dialects.OVERFLOW_FORMS, "silent" or "unlisted"; default: the dialect's own
     bad_keys: set = field(default_factory=set)  # these get 401
     same_account: dict = field(default_factory=dict)  # key -> the key whose state it shares
     stores: bool = True  # responses, previous_response_id and references
@@ -91,6 +116,9 @@ class FakeUpstream(Simulator):
     lists_whole_chain: bool = False  # there, the chain's earlier items too
     background: bool = True
     conversations: bool = True
+    locks: int = 0  # this many of the next writes to a conversation find it locked
+    tool_choices: tuple | None = None  # the kinds of `tool_choice` that it takes beside "auto"; default: all
+    configuration_update: bool = True
     websocket: bool = True
     websocket_refusal: int = 426
     compact_endpoint: bool = True
@@ -161,7 +189,11 @@ class FakeUpstream(Simulator):
 
     def context(self, call):
         body, given = call.body, own_input(call.body)
+        if self.most_bytes and len(call.raw) > self.most_bytes:
+            raise dialects.too_many_bytes()
         self._check_fields(body)
+        if call.lite:
+            dialects.check_lite(body)
         earlier = self._earlier(call)
         if not (given or earlier or body.get("generate") is False):
             raise Refusal("Missing required parameter: 'input'.", code="missing_required_parameter")
@@ -171,6 +203,9 @@ class FakeUpstream(Simulator):
         )
         self._check_kinds(call, {shapes.type_of(item) for item in context})
         dialects.check_dialect(self.dialect, body, context)
+        dialects.check_images(context)
+        offered = replace(call, items=context).tool_names
+        dialects.check_tool_choice(body.get("tool_choice"), offered, self.tool_choices)
         # What lies before a compaction that `context_management` made is no longer read.
         start = max((at for at, item in enumerate(context) if item.get("id") in self._inline), default=0)
         return context[start:]
@@ -181,6 +216,9 @@ class FakeUpstream(Simulator):
         if body.get("previous_response_id") and body.get("conversation"):
             message = "Mutually exclusive parameters: 'previous_response_id' and 'conversation'."
             raise Refusal(message, code="mutually_exclusive_parameters", param=None)
+        if body.get("background_options") and (body.get("stream") or not body.get("background")):
+            message = "'background_options' requires 'background' to be true, and no streaming."
+            raise Refusal(message, code="invalid_value", param="background_options")
         switches = {"previous_response_id": self.stores or self.websocket, "conversation": self.conversations}
         switches |= {"background": self.background, "context_management": self.context_management}
         for name, supported in switches.items():
@@ -190,6 +228,8 @@ class FakeUpstream(Simulator):
     def _check_kinds(self, call, kinds):
         if "compaction_trigger" in kinds and not (self.compaction_trigger and self.dialect == "openai"):
             raise Refusal("Invalid value: 'compaction_trigger'.", code="invalid_value")
+        if "configuration_update" in kinds and not self.configuration_update:
+            raise Refusal("Invalid value: 'configuration_update'.", code="invalid_value")
         automatic = call.body.get("truncation") == "auto" or call.body.get("context_management")
         if "configuration_update" in kinds and (automatic or call.path.endswith("/compact")):
             raise Refusal("Items of type 'configuration_update' can't be used with truncation or compaction.")
@@ -197,6 +237,7 @@ class FakeUpstream(Simulator):
     def _earlier(self, call):
         account = self.account(call.key)
         if conversation := events.conversation_id(call.body):
+            self._check_lock()
             return list(account.conversation(conversation))
         if not (previous := call.body.get("previous_response_id")):
             return []
@@ -205,6 +246,11 @@ class FakeUpstream(Simulator):
             message = f"Previous response with id '{previous}' not found."
             raise Refusal(message, code="previous_response_not_found", param="previous_response_id")
         return kept.history
+
+    def _check_lock(self):
+        if self.locks:
+            self.locks -= 1
+            raise dialects.conversation_locked()
 
     def _family(self, call):
         return self.families.get(call.model, shapes.DEFAULT_FAMILY)
@@ -218,6 +264,10 @@ class FakeUpstream(Simulator):
     def fit(self, call):
         self.loaded.add(call.model)
         call.tokens = self._size(call)
+        if self.most_images and len(call.images) > self.most_images:
+            raise dialects.too_many_images(self.most_images)
+        if self.tokens_a_minute and call.tokens > self.tokens_a_minute:
+            raise dialects.over_a_minutes_tokens(call.model, call.tokens, self.tokens_a_minute)
         if not (window := self.windows.get(call.model, self.window)):
             return
         room = window - (call.body.get("max_output_tokens") or 0) * self.shared_window
@@ -393,7 +443,9 @@ class FakeUpstream(Simulator):
         return state.page(self._holder(call).conversation(_named(call)), call.request.query)
 
     def _add_items(self, call):
-        return state.listing(self._holder(call).add_to_conversation(_named(call), call.body["items"]))
+        self._check_lock()
+        added = self._holder(call).add_to_conversation(_named(call), call.body["items"])
+        return state.listing(added, call.request.query)
 
     def _delete_item(self, call):
         return self._holder(call).delete_from_conversation(_named(call), call.request.match_info["item"])
@@ -432,8 +484,7 @@ def _require(supported, call):
 
 def _refuse_encrypted_reasoning(call):
     """As users of the live API report it."""
-    query = call.request.query
-    if "reasoning.encrypted_content" in query.getall("include[]", []) + query.getall("include", []):
+    if "reasoning.encrypted_content" in state.included(call.request.query):
         raise Refusal("Encrypted content cannot be requested for persisted responses.", param="include")
 
 

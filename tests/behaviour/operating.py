@@ -1,0 +1,42 @@
+"""What an operator can do and see: the commands, and the bytes of the store that the `proxy` fixture uses."""
+
+import asyncio
+import json
+
+import structlog
+import typer
+from typer.testing import CliRunner
+
+from foldline.cli.inspect import register
+from foldline.errors import ConfigError
+
+
+class Operator:
+    """Runs the commands in this process, on the store in one folder."""
+
+    def __init__(self, folder):
+        self.path, self._app = folder / "store.db", typer.Typer()
+        register(self._app)
+
+    async def run(self, *arguments):
+        """The command's JSON."""
+        arguments = [*arguments, "--json", "--store", str(self.path)]
+        with structlog.testing.capture_logs():  # or a proxy in this process would log into the command's output
+            result = await asyncio.to_thread(CliRunner().invoke, self._app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout)
+
+    async def export(self, conversation, *flags):
+        """The exported text, or "" where there is nothing to export."""
+        try:
+            return json.dumps(await self.run("export", conversation, *flags))
+        except ConfigError:
+            return ""
+
+    async def usage(self):
+        return (await self.run("usage"))["total"]
+
+    def finds(self, *texts):
+        """Those of the texts that are in the store's file or its write-ahead log."""
+        held = b"".join(path.read_bytes() for path in self.path.parent.glob("store.db*"))
+        return [text for text in texts if text.encode() in held]
