@@ -3,6 +3,6 @@
 mitmdump -s addons/foldline_addon.py --set foldline_upstream=https://api.openai.com/v1
 """
 
-from foldline.doors.intercept_script import Foldline
+from foldline.server.intercept.script import Foldline
 
 addons = [Foldline()]

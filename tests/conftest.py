@@ -79,7 +79,7 @@ def proxy(upstream, stack, tmp_path):
     numbers = itertools.count()
 
     async def start(window=8000, policy="default", **options):
-        from foldline.doors.server import Options, serving
+        from foldline.server.app import Options, serving
 
         if isinstance(policy, str) and "=" in policy:
             path = tmp_path / f"policy-{next(numbers)}.toml"

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from yarl import URL
 
 from foldline.cli.main import app
-from foldline.doors.server import Options
+from foldline.server.app import Options
 from tests.support.agent import TASK
 from tests.support.proxies import clean_environment, run_foldline
 
@@ -51,7 +51,7 @@ async def test_a_mistake_is_one_clear_line(upstream, tmp_path, arguments, said):
 
 def test_each_variable_sets_its_option_and_a_flag_wins(monkeypatch, upstream):
     served = []
-    monkeypatch.setattr("foldline.doors.process.serve", lambda *arguments: served.append(arguments))
+    monkeypatch.setattr("foldline.server.process.serve", lambda *arguments: served.append(arguments))
     options = {"upstream": upstream.url, "host": "::1", "port": 1, "window": 999, "store": "s.db", "policy": "economy"}
     options |= {"token": "t", "cache_mb": 3, "timeout": 4.5, "grace": 5.5}
     settings = options | {"workers": 6, "log_level": "WARNING"}

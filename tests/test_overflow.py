@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from foldline.wire import clients
-from foldline.wire.overflow import Overflow, could_be_overflow
-from foldline.wire.reply import Reply
+from foldline.context import clients
+from foldline.formats.overflow import Overflow, could_be_overflow
+from foldline.formats.responses.reply import Reply
 
 
 def said(message, **fields):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from foldline.wire.transcripts import parse_transcript
+from foldline.formats.responses.transcripts import parse_transcript
 from tests.support import items
 from tests.support.codex import Codex
 from tests.support.proxies import run_foldline

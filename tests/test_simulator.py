@@ -10,8 +10,8 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from foldline.codec import jsonio
 from foldline.simulator.rules import CALL_OF, Refusal, check_items
-from foldline.wire import jsonio
 from tests.support import items
 from tests.support.agent import TRANSPORTS
 from tests.support.items import assistant, compaction, function_call, function_output, reasoning, user

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import structlog
 from structlog.typing import EventDict
 
-from foldline.wire import jsonio
+from foldline.codec import jsonio
 
 
 def configure(level: str = "info", stream: TextIO | None = None) -> None:

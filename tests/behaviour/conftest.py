@@ -34,7 +34,7 @@ def door(request, upstream, proxy, agent, monkeypatch):
     if request.param in INTERCEPTED:
         from tests.intercept.door import intercepted
 
-        monkeypatch.setattr("foldline.doors.server.serving", intercepted)
+        monkeypatch.setattr("foldline.server.app.serving", intercepted)
     return Door(request.param.removeprefix("intercepted_"), upstream, proxy, agent)
 
 

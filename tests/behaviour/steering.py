@@ -4,8 +4,8 @@ import asyncio
 from collections import defaultdict
 from dataclasses import replace
 
+from foldline.codec import jsonio
 from foldline.simulator.server import own_input
-from foldline.wire import jsonio
 from tests.support import items
 from tests.support.sockets import Connection
 

@@ -99,7 +99,7 @@ async def test_the_producers_of_a_request_share_one_deadline(start, upstream, mo
             return None if call.purpose == "summary" else error_answer(400)
         return None
 
-    monkeypatch.setattr("foldline.engine.ladder.LONGEST_WAIT", longest_wait, raising=False)
+    monkeypatch.setattr("foldline.compaction.fallback.LONGEST_WAIT", longest_wait, raising=False)
     upstream.intercept = slowly
     _, client = await start(policy=policy('producer = "auto"'))
     await until_compacted(client, upstream)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from foldline.wire.items import Item, image_surplus
+from foldline.formats.items import Item, image_surplus
 from tests.support import items
 
 

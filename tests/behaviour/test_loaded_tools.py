@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from foldline.wire.governing import governing
-from foldline.wire.items import Item
+from foldline.formats.items import Item
+from foldline.formats.responses.governing import governing
 from tests.behaviour.helpers import IN_ORDER, NOW, of_type
 from tests.support import items
 

@@ -7,7 +7,7 @@ import json
 import pytest
 from aiohttp import web
 
-from foldline.wire import jsonio
+from foldline.codec import jsonio
 from tests.behaviour.helpers import STEP, checkpoint_in, conversation_of, until_compacted, window_of
 from tests.support import items
 from tests.support.proxies import eventually

@@ -2,7 +2,7 @@
 
 import pytest
 
-from foldline.wire import jsonio
+from foldline.codec import jsonio
 from tests.support import items
 from tests.support.codex import Codex
 

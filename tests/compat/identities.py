@@ -5,7 +5,7 @@ import json
 import aiohttp
 
 from foldline.context.history import History
-from foldline.wire.items import Item
+from foldline.formats.items import Item
 from tests.faults.checks import command
 from tests.support.upstream import MODEL
 

@@ -2,9 +2,9 @@
 
 import time
 
+from foldline.codec import jsonio
 from foldline.context.history import History
-from foldline.wire import jsonio
-from foldline.wire.items import Item, encode_items, message
+from foldline.formats.items import Item, encode_items, message
 from tests.store import samples
 
 

@@ -6,11 +6,11 @@ import pytest
 
 from foldline.console import pages
 from foldline.console.comparison import compare
+from foldline.context.hidden_calls import key_for
 from foldline.context.history import History
-from foldline.context.splices import key_for
 from foldline.errors import ConfigError
-from foldline.wire.items import Item, encode_items, message
-from foldline.wire.stored import encode_stored
+from foldline.formats.items import Item, encode_items, message
+from foldline.formats.stored import encode_stored
 from tests.store import samples
 from tests.support import items
 

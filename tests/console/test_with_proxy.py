@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 
 from foldline.errors import ConfigError
-from foldline.wire.items import Item
+from foldline.formats.items import Item
 from tests.store.postgres import PASSWORD, PostgresServer
 from tests.support import items
 from tests.support.agent import TRANSPORTS

@@ -12,7 +12,9 @@ import foldline
 from foldline.cli.main import app
 
 _PACKAGE = Path(foldline.__file__).parent
-_OWN_CODE = (str(_PACKAGE / "doors"), str(_PACKAGE / "engine"))
+_OWN_CODE = tuple(
+    str(_PACKAGE / name) for name in ("server", "responses", "engine", "compaction", "state", "upstream", "store")
+)
 
 
 def command(*arguments):

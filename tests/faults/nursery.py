@@ -60,9 +60,9 @@ class Nursery:
 
 
 def _fork_on_request():
-    import foldline.doors.process  # noqa: F401
+    import foldline.server.process  # noqa: F401
     from foldline.cli.main import main
-    from foldline.wire import tokens
+    from foldline.codec import tokens
 
     tokens.encoding()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that none lingers as a zombie

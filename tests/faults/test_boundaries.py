@@ -14,7 +14,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from foldline.context.kept import CHECKPOINT_PREFIX
+from foldline.context.user_messages import CHECKPOINT_PREFIX
 from tests.faults import checks
 from tests.faults.checks import assert_clear_error
 from tests.support import items

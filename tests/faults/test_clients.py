@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 from yarl import URL
 
-from foldline.wire import jsonio
+from foldline.codec import jsonio
 from tests.faults.effort import times
 from tests.faults.streams import Gate, encoded, response_events, stream
 from tests.support import items

@@ -7,9 +7,10 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foldline.wire import frames, jsonio, sse, tools
-from foldline.wire.frames import Frame
-from foldline.wire.reply import FINAL_EVENTS, OPENING_EVENTS, Reply
+from foldline.codec import jsonio, sse
+from foldline.formats.responses import frames, tools
+from foldline.formats.responses.frames import Frame
+from foldline.formats.responses.reply import FINAL_EVENTS, OPENING_EVENTS, Reply
 from tests.faults.effort import fuzz
 from tests.faults.strategies import objects, styles, texts, typed_objects, wounded, wounds, written
 from tests.faults.streams import encoded, response_events

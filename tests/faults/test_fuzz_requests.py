@@ -7,12 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foldline.context import bodies
+from foldline.codec import jsonio
+from foldline.context import body_cache
 from foldline.context.history import History
-from foldline.context.seals import Seals
 from foldline.errors import ApiError
-from foldline.wire import edits, jsonio, request, steps, tools
-from foldline.wire.items import Item, decode_items, encode_items, message
+from foldline.formats import edits, steps
+from foldline.formats.items import Item, decode_items, encode_items, message
+from foldline.formats.responses import request, tools
+from foldline.responses.sealed_items import Seals
 from tests.faults.effort import fuzz
 from tests.faults.strategies import objects, styles, texts, typed_objects, values, wounded, wounds, written
 
@@ -72,7 +74,7 @@ def test_a_body_is_put_together_again_from_its_envelope_and_items(fields, given_
     data = wounded(written({"model": "m", "input": given_items} | fields, style), wound)
     if (expected := strict_object(data)) is None:
         with pytest.raises(ValueError):
-            bodies.read_plain(data, "account", SEALS.absorb)
+            body_cache.read_plain(data, "account", SEALS.absorb)
         return
     envelope = request.read_envelope(data)
     spans = list(request.read_items(data, envelope.input_at)) if envelope.input_at else []
@@ -166,11 +168,11 @@ def meaning(read, *arguments):
 
 
 def hits_while_agreeing(sent):
-    cache, hits = bodies.BodyCache(1 << 20), 0
+    cache, hits = body_cache.BodyCache(1 << 20), 0
     for data in sent:
         match = cache.match(data, "account")
-        body, fast = meaning(bodies.read, data, "account", SEALS.absorb, match)
-        assert fast == meaning(bodies.read_plain, data, "account", SEALS.absorb)[1], data
+        body, fast = meaning(body_cache.read, data, "account", SEALS.absorb, match)
+        assert fast == meaning(body_cache.read_plain, data, "account", SEALS.absorb)[1], data
         assert cache.match(data, "another account") is None
         if body:
             hits += match is not None and len(body.added) < len(body.history)

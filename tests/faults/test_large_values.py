@@ -12,10 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foldline.context import bodies
+from foldline.codec import jsonio, reader
+from foldline.context import body_cache
 from foldline.errors import ApiError
-from foldline.wire import edits, jsonio, media, reader, request
-from foldline.wire.items import Item
+from foldline.formats import edits
+from foldline.formats.items import Item
+from foldline.formats.responses import media, request
 from tests.faults.effort import fuzz
 from tests.faults.strategies import objects, styles, typed_objects, values, wounded, written
 from tests.faults.test_fuzz_requests import SEALS, maybe_wounds, meaning, moves, sequence, values_within
@@ -100,9 +102,9 @@ def narrow_windows(size):
 @given(objects, st.lists(typed_objects | values, max_size=4), styles, maybe_wounds, st.integers(1, 40))
 def test_a_body_reads_alike_wherever_its_windows_end(fields, items, style, wound, window):
     data = wounded(written({"input": items} | fields, style), wound)
-    expected = meaning(bodies.read_plain, data, "account", SEALS.absorb)[1]
+    expected = meaning(body_cache.read_plain, data, "account", SEALS.absorb)[1]
     with narrow_windows(window):
-        assert meaning(bodies.read_plain, data, "account", SEALS.absorb)[1] == expected
+        assert meaning(body_cache.read_plain, data, "account", SEALS.absorb)[1] == expected
 
 
 @fuzz()
@@ -122,12 +124,12 @@ def test_the_limit_on_values_is_exact_across_pieces(items, style, piece):
 @fuzz(150)
 @given(st.lists(moves, min_size=2, max_size=8))
 def test_an_outline_gives_the_request_that_the_plain_path_gives(planned):
-    cache = bodies.BodyCache(1 << 20)
-    with patch.multiple(bodies, _OUTLINED_BYTES=0, _BULKY_BODY=0, BULKY_BYTES=0):
+    cache = body_cache.BodyCache(1 << 20)
+    with patch.multiple(body_cache, _OUTLINED_BYTES=0, _BULKY_BODY=0, BULKY_BYTES=0):
         for data in sequence(planned):
             match = cache.match(data, "account")
-            body, outlined = meaning(bodies.read, data, "account", SEALS.absorb, match)
-            assert outlined == meaning(bodies.read_plain, data, "account", SEALS.absorb)[1], data
+            body, outlined = meaning(body_cache.read, data, "account", SEALS.absorb, match)
+            assert outlined == meaning(body_cache.read_plain, data, "account", SEALS.absorb)[1], data
             assert cache.match(data, "another account") is None
             if body:
                 cache.remember(body, "account", match and match.known)
@@ -143,7 +145,7 @@ def parsed_in_step(cache, items):
     data = json.dumps({"input": items}).encode()
     match = cache.match(data, "account")
     with patch.object(request, "Item", side_effect=Item) as made:
-        body = bodies.read(data, "account", SEALS.absorb, match)
+        body = body_cache.read(data, "account", SEALS.absorb, match)
     assert [item.value for item in body.history.preamble + body.history.items] == items
     cache.remember(body, "account", match and match.known)
     return made.call_count, match and match.known
@@ -151,7 +153,7 @@ def parsed_in_step(cache, items):
 
 @pytest.mark.parametrize("capacity", [100_000, 4_000_000], ids=["too large", "pushed out"])
 def test_of_a_body_that_the_cache_cannot_hold_only_what_is_new_is_parsed(capacity):
-    cache = bodies.BodyCache(capacity)
+    cache = body_cache.BodyCache(capacity)
     for count in range(12, 16):
         for name in ("one", "other"):
             parsed, known = parsed_in_step(cache, [screen(name, number) for number in range(count)])
@@ -160,18 +162,18 @@ def test_of_a_body_that_the_cache_cannot_hold_only_what_is_new_is_parsed(capacit
 
 
 def test_an_outline_notices_a_change_of_one_byte_and_looks_past_a_clock():
-    cache, items = bodies.BodyCache(100_000), [screen("one", number) for number in range(12)]
+    cache, items = body_cache.BodyCache(100_000), [screen("one", number) for number in range(12)]
     parsed_in_step(cache, [{"role": "developer", "content": "noon"}, *items])
     items[3]["output"]["image_url"] = "data:," + "A" * 50_000 + "B" + "A" * 49_999
     assert parsed_in_step(cache, [{"role": "developer", "content": "one o'clock"}, *items])[0] == 2
 
 
 def test_neither_the_cache_nor_an_item_that_was_read_holds_on_to_a_large_body():
-    cache, items = bodies.BodyCache(100_000), [screen("one", number) for number in range(12)]
+    cache, items = body_cache.BodyCache(100_000), [screen("one", number) for number in range(12)]
     parsed_in_step(cache, items)
     data = json.dumps({"input": items}).encode()
     unheld = sys.getrefcount(data)
-    body = bodies.read(data, "account", SEALS.absorb, cache.match(data, "account"))
+    body = body_cache.read(data, "account", SEALS.absorb, cache.match(data, "account"))
     cache.remember(body, "account", None)
     kept = body.history.items[2]
     assert kept.value == items[2] and body.added == []

@@ -10,9 +10,9 @@ from contextlib import ExitStack, closing, contextmanager
 import aiohttp
 import pytest
 
-from foldline.engine import afterwards, ledger
+from foldline.engine import deferred
 from foldline.errors import ConfigError
-from foldline.store import sqlite
+from foldline.store import async_store, sqlite
 from tests.faults import checks
 from tests.faults.effort import times
 from tests.store.postgres import PostgresServer
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.expects_fault("store")
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(ledger, "_REST", 0.05)
+    monkeypatch.setattr(async_store, "_REST", 0.05)
     monkeypatch.setattr(sqlite, "_BUSY_SECONDS", 0.02)
 
 
@@ -112,8 +112,8 @@ async def test_postgres_goes_away_and_comes_back(postgres, upstream, proxy, agen
 
 
 async def test_postgres_stops_answering_for_a_while(postgres, upstream, proxy, agent, monkeypatch):
-    monkeypatch.setattr(ledger, "_PATIENCE", 0.5)
-    monkeypatch.setattr(ledger, "_REST", 1)
+    monkeypatch.setattr(async_store, "_PATIENCE", 0.5)
+    monkeypatch.setattr(async_store, "_REST", 1)
     started = await proxy(window=WINDOW, store=postgres.new_database())
 
     @contextmanager
@@ -137,8 +137,8 @@ async def test_a_proxy_that_cannot_write_says_that_it_is_not_ready(proxy, agent)
 
 @pytest.mark.parametrize("transport", ["history", "chain"])
 async def test_an_outage_longer_than_the_backlog_leaves_no_dangling_record(proxy, agent, monkeypatch, transport):
-    monkeypatch.setattr(ledger, "_BACKLOG_SECONDS", 0)
-    monkeypatch.setattr(afterwards, "_DELAY_SECONDS", 60)  # so that bookkeeping is always waiting when writes are lost
+    monkeypatch.setattr(async_store, "_BACKLOG_SECONDS", 0)
+    monkeypatch.setattr(deferred, "_DELAY_SECONDS", 60)  # so that bookkeeping is always waiting when writes are lost
     started = await proxy(window=WINDOW)
     client = await agent(started.url, transport)
     with locked(started):
@@ -152,7 +152,7 @@ async def test_an_outage_longer_than_the_backlog_leaves_no_dangling_record(proxy
 
 @pytest.mark.parametrize("transport", ["history", "chain"])
 async def test_a_request_under_way_when_writes_are_lost_builds_on_none(proxy, agent, upstream, monkeypatch, transport):
-    monkeypatch.setattr(ledger, "_REST", 0)
+    monkeypatch.setattr(async_store, "_REST", 0)
     started = await proxy(window=WINDOW)
     client = await agent(started.url, transport)
 

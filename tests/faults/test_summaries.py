@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from foldline.engine import ladder
+from foldline.compaction import fallback
 from tests.faults import checks
 from tests.faults.streams import encoded, response_events, stream
 from tests.support import items
@@ -72,7 +72,7 @@ async def test_an_oversize_summary_is_cut_to_fit(upstream, proxy, agent, summary
 
 @pytest.mark.parametrize(("headers", "calls"), [({}, 2), ({"retry-after": "120"}, 1)])
 async def test_a_failing_producer_is_left_alone(upstream, proxy, agent, monkeypatch, headers, calls):
-    monkeypatch.setattr(ladder, "_FIRST_REST", 120)  # longer than this test takes on any machine
+    monkeypatch.setattr(fallback, "_FIRST_REST", 120)  # longer than this test takes on any machine
     upstream.intercept = on_summaries(lambda call: error_answer(429, headers=headers))
     started = await proxy(window=WINDOW)
     replies = await (await agent(started.url)).grow(24, 600)
@@ -85,7 +85,7 @@ async def test_a_failing_producer_is_left_alone(upstream, proxy, agent, monkeypa
 
 
 async def test_a_producer_is_used_again_after_its_rest(upstream, proxy, agent, monkeypatch):
-    monkeypatch.setattr(ladder, "_FIRST_REST", 0.05)
+    monkeypatch.setattr(fallback, "_FIRST_REST", 0.05)
     upstream.intercept = on_summaries(lambda call: error_answer(500) if len(upstream.summaries) <= 2 else None)
     client = await agent((await proxy(window=WINDOW)).url)
     await client.grow(10, 600)

@@ -13,7 +13,7 @@ from yarl import URL
 
 pytest.importorskip("mitmproxy")
 
-from foldline.doors.intercept import intercepting
+from foldline.server.intercept.proxy import intercepting
 
 
 @functools.cache

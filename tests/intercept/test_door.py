@@ -15,9 +15,9 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from foldline.doors.intercept_routes import Route
-from foldline.doors.server import Options
 from foldline.errors import ConfigError
+from foldline.server.app import Options
+from foldline.server.intercept.routes import Route
 from tests.intercept.door import intercepted, intercepting, listening, opened, splice
 from tests.support.upstream import MODEL, FakeUpstream
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from foldline.doors.intercept_routes import Route, is_own_proxy, routes_of
+from foldline.server.intercept.routes import Route, is_own_proxy, routes_of
 
 ROUTE = Route.of("https://API.example.test/openai/v1/?api-version=1")
 

@@ -6,7 +6,7 @@ import random
 import re
 
 from foldline.context.memory import Memory
-from foldline.wire.items import Item, message
+from foldline.formats.items import Item, message
 
 _ids = itertools.count()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from foldline.wire.items import Item
+from foldline.formats.items import Item
 from tests.memory.histories import edit, remember, run, said, section, tool
 
 ENVIRONMENT = said("<environment_context>\n  <cwd>/srv/shop</cwd>\n</environment_context>")

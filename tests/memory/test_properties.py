@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from foldline.codec import tokens
 from foldline.context.memory import Memory
-from foldline.wire import tokens
 from tests.memory.histories import edit, hide_secrets, random_history, remember, run, said, tool
 
 SEEDS = range(8)

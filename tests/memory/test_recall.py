@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from foldline.codec import tokens
 from foldline.context import recall
-from foldline.wire import tokens
 from tests.memory.histories import edit, hide_secrets, random_history, run, said, tool
 
 

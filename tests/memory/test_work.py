@@ -2,10 +2,10 @@
 
 import unicodedata
 
-from foldline.context import kept, recall
+from foldline.context import recall, user_messages
 from foldline.context.memory import folders, names
+from foldline.formats.calls import readable
 from foldline.policy.values import Pattern
-from foldline.wire.calls import readable
 from tests.memory.histories import edit, remember, run, said, section, tool
 
 
@@ -53,6 +53,6 @@ def test_no_piece_parts_a_letter_from_its_accent():
 
 def test_a_long_line_is_not_pinned_once_for_each_match():
     tickets = [f"CHG-{number}" for number in range(10_000, 12_000)]
-    lines = kept.pinned_lines(said(text := " ".join(tickets)), [Pattern(r"CHG-\d+")], str)
+    lines = user_messages.pinned_lines(said(text := " ".join(tickets)), [Pattern(r"CHG-\d+")], str)
     assert sum(map(len, lines)) < 3 * len(text)
     assert set(tickets) <= set(" ".join(lines).split())

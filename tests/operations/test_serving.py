@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
 
 from foldline import metrics
-from foldline.doors.operations import Operations
+from foldline.server.health import Operations
 from foldline.store import open_store, queries
 from tests.operations.helpers import STEP, WINDOW, Gate, get, samples, total
 from tests.support.proxies import eventually

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from structlog.testing import capture_logs
 
+from foldline.codec import jsonio
 from foldline.policy import load_policy
-from foldline.wire import jsonio
 from tests.policy.helpers import checkpoints, hook_table, rewritten, rows, until_refused
 from tests.support import items
 from tests.support.agent import TRANSPORTS

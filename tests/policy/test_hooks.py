@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from structlog.testing import capture_logs
 
-from foldline.engine.hooks import HookFacts, Verdict, run_hooks
+from foldline.compaction.hooks.run import HookFacts, Verdict, run_hooks
 from foldline.policy import Hook
 from tests.policy.helpers import ALICE, GUIDE, hook_table, python
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from foldline.wire import jsonio
+from foldline.codec import jsonio
 from tests.support import items
 from tests.support.upstream import DONE, MODEL
 

@@ -2,7 +2,7 @@
 
 import os
 
-from foldline.wire import jsonio
+from foldline.codec import jsonio
 from tests.support.programs import need
 from tests.support.proxies import run_program
 

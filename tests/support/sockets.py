@@ -5,8 +5,8 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from foldline.codec import jsonio
 from foldline.simulator.rules import Refusal
-from foldline.wire import jsonio
 
 _MOST_LANES = 32
 

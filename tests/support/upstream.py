@@ -12,11 +12,11 @@ from dataclasses import dataclass, field, replace
 
 from aiohttp import WSMsgType, web
 
+from foldline.codec import jsonio
 from foldline.simulator import events, rules, shapes
 from foldline.simulator.billing import text_of
 from foldline.simulator.rules import Overflow, Refusal
 from foldline.simulator.server import Call, Simulator, json_answer, own_input, refusal_answer, scripted
-from foldline.wire import jsonio
 from tests.support import dialects, items, state
 from tests.support.sockets import Connection
 

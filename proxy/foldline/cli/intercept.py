@@ -12,7 +12,7 @@ from foldline.cli.options import StoreOption
 from foldline.errors import ConfigError
 
 if TYPE_CHECKING:
-    from foldline.doors.server import Options
+    from foldline.server.app import Options
 
 
 def require_mitmproxy() -> None:
@@ -45,8 +45,8 @@ def intercept(
     """Run as an HTTPS proxy on loopback, for clients whose URL can't be changed."""
     require_mitmproxy()
     from foldline import logs
-    from foldline.doors import process
-    from foldline.doors.server import Options
+    from foldline.server import process
+    from foldline.server.app import Options
 
     logs.configure(log_level.value)
     options = Options(
@@ -64,8 +64,8 @@ def intercept(
 
 
 async def _intercept(options: "Options", upstreams: list[str]) -> None:
-    from foldline.doors import process
-    from foldline.doors.intercept import intercepting
+    from foldline.server import process
+    from foldline.server.intercept.proxy import intercepting
 
     async with intercepting(options, upstreams) as door:
         own = door.proxies[0]

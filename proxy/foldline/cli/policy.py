@@ -64,8 +64,8 @@ def _headers(lines: list[str]) -> dict[str, str]:
 
 
 def _model_of(request: Path) -> str:
+    from foldline.codec.jsonio import as_object, as_text
     from foldline.errors import ConfigError
-    from foldline.wire.jsonio import as_object, as_text
 
     try:
         model = as_text(as_object(json.loads(request.read_bytes())).get("model"))

@@ -41,8 +41,8 @@ def run(
         require_mitmproxy()
     import os
 
-    from foldline.doors.server import Options
     from foldline.launch import child, clients, private
+    from foldline.server.app import Options
 
     client = clients.client_of(command, os.environ, upstream)
     options = Options(client.upstream, port=0, window=window, store=store, policy=policy, timeout=timeout)

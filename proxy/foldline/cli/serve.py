@@ -71,8 +71,8 @@ def serve(
     log_level: LogLevelOption = LogLevel.info,
 ) -> None:
     """Run the proxy."""
-    from foldline.doors import process
-    from foldline.doors.server import Options
+    from foldline.server import process
+    from foldline.server.app import Options
 
     options = Options(upstream, host, port, window, store, policy, token, cache_mb, timeout, grace)
     process.serve(options, workers, log_level.value)

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
+from foldline.codec import jsonio
 from foldline.console.wording import moment
 from foldline.context.history import History
 from foldline.errors import StoreError
+from foldline.formats import steps
+from foldline.formats.items import Item
+from foldline.formats.stored import decode_stored
 from foldline.store import Store, queries
 from foldline.store.records import Checkpoint, Conversation
-from foldline.wire import jsonio, steps
-from foldline.wire.items import Item
-from foldline.wire.stored import decode_stored
 
 REDACTED = "Any text that the policy redacts was never archived."
 _NOTHING = (

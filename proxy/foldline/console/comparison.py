@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from foldline.console.archive import REDACTED, cursor_position, items_in, read_chain
+from foldline.formats.items import Item
 from foldline.store import Store, queries
 from foldline.store.records import Checkpoint
-from foldline.wire.items import Item
 
 
 @dataclass(slots=True)

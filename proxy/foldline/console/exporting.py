@@ -6,15 +6,15 @@ import sys
 from pathlib import Path
 
 from foldline.console.archive import Archive, cursor_position, items_in, read_archive, resumed_at, stored_item
-from foldline.context.seals import is_sealed
-from foldline.context.splices import Exchange, spliced
+from foldline.context.hidden_calls import Exchange, spliced
 from foldline.errors import ConfigError
+from foldline.formats import steps
+from foldline.formats.items import Item, Kind
+from foldline.formats.responses.request import Envelope
+from foldline.formats.responses.tools import RECALL
+from foldline.responses.sealed_items import is_sealed
 from foldline.store import Store
 from foldline.store.records import Checkpoint, Conversation
-from foldline.wire import steps
-from foldline.wire.items import Item, Kind
-from foldline.wire.request import Envelope
-from foldline.wire.tools import RECALL
 
 _C1_CONTROL = re.compile(rb"\xc2([\x80-\x9f])")  # JSON allows these unescaped, and some terminals obey them
 

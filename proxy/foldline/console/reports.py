@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from itertools import groupby
 
+from foldline.codec.jsonio import Json
 from foldline.console import terminal, wording
 from foldline.console.comparison import Comparison, Entry
 from foldline.console.overview import Overview
@@ -11,7 +12,6 @@ from foldline.console.wording import amount, counted, moment, one_line
 from foldline.store import queries
 from foldline.store.queries import Grouping, Usage, net_saved
 from foldline.store.records import Conversation
-from foldline.wire.jsonio import Json
 
 _LISTED = 20  # compactions or forks, of which --json has all
 _RUN_ENDS = 3  # items shown at each end of a run with one fate

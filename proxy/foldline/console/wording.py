@@ -3,9 +3,9 @@
 import re
 import time
 
+from foldline.formats.items import Item, Kind
 from foldline.store.queries import Usage, Window, net_saved
 from foldline.store.records import Conversation, Event
-from foldline.wire.items import Item, Kind
 
 # Control codes, the marks that reorder text, and lone surrogates. Tabs and line feeds are harmless.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

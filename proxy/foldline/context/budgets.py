@@ -3,8 +3,8 @@
 from dataclasses import astuple, dataclass
 
 from foldline.context.sizes import NO_LIMIT, Size
+from foldline.formats.edits import fair_share
 from foldline.policy import Budgets
-from foldline.wire.edits import fair_share
 
 FULL = 0.97  # of the limit: the rest absorbs errors of counting
 AIM = 0.40

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from foldline.context.budgets import FULL, Space
 from foldline.context.sizes import Size
 from foldline.context.view import View
+from foldline.formats import steps
+from foldline.formats.items import Kind
 from foldline.policy import Settings
-from foldline.wire import steps
-from foldline.wire.items import Kind
 
 _USUAL_THRESHOLD = 0.85
 _PREPARE_AT = 0.75 / _USUAL_THRESHOLD  # of the threshold

@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from foldline.wire.items import Item, Kind, leads
+from foldline.formats.items import Item, Kind, leads
 
 _ITEM_WEIGHT = 400  # bytes of Python objects around an item's own
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from foldline.wire import versions
-from foldline.wire.items import Item
+from foldline.codec import versions
+from foldline.formats.items import Item
 
 _MOST_GAPS = 6
 _MADE = {"summary": str, "opaque": list, "comp_hash": str}

@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from foldline.codec import tokens
 from foldline.context.memory.names import UNSPACED
 from foldline.context.memory.state import one_line
-from foldline.wire import tokens
-from foldline.wire.calls import Redact, call_of, leaves, readable, unescaped
-from foldline.wire.items import Item, Kind
+from foldline.formats.calls import Redact, call_of, leaves, readable, unescaped
+from foldline.formats.items import Item, Kind
 
 DESCRIPTION = (
     "Search this conversation's full history, including messages and tool outputs folded or cut from your context. "

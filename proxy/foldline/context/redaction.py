@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from foldline.formats import edits, stored
+from foldline.formats.items import Item
+from foldline.formats.responses import tool_secrets
 from foldline.policy.values import Pattern
-from foldline.wire import edits, stored, tool_secrets
-from foldline.wire.items import Item
 
 _REDACTED = "[redacted]"
 _ESCAPED_SPACE = re.compile(r"\\{1,8}(?:[nrtbf]|u[0-9a-fA-F]{4})")

@@ -11,13 +11,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import takewhile
 
-from foldline.context import briefing, kept, sizes, trimming
+from foldline.context import checkpoint_message, sizes, trimming, user_messages
 from foldline.context.budgets import AIM
 from foldline.context.decision import phase
-from foldline.context.folding import Folded
-from foldline.context.head import Head, Terms
-from foldline.wire import steps
-from foldline.wire.items import Item, Kind, total_tokens
+from foldline.context.folded_state import Folded
+from foldline.context.stand_in import Head, Terms
+from foldline.formats import steps
+from foldline.formats.items import Item, Kind, total_tokens
 
 _AFTER_A_CUT = 0.6  # of the window: a step that has to be cut leaves room to go on
 
@@ -51,7 +51,7 @@ class _Builder:
         cuts = steps.cuts(items, folded.position)
         newest = max(steps.output_starts(items, folded.position), default=0)
         start = max((cut for cut in cuts if cut <= newest), default=folded.position)
-        if total_tokens(items[folded.position : start]) > head.overhead + briefing.OVERHEAD:
+        if total_tokens(items[folded.position : start]) > head.overhead + checkpoint_message.OVERHEAD:
             head, tail = self._folded_to(head, start), self._tail(start)
         if head.essential + total_tokens(tail) <= self.room:
             return self._assemble(head, tail, squeezed=True)
@@ -96,11 +96,11 @@ class _Builder:
             return items
         at = len(items)
         if phase(self.view) == "mid_turn":
-            typed = (at for at in reversed(range(len(items))) if kept.is_typed(items[at], patterns))
+            typed = (at for at in reversed(range(len(items))) if user_messages.is_typed(items[at], patterns))
             at = next(typed, len(list(takewhile(lambda item: not _is_material(item), head))))
-        newer = kept.sort_messages(items[len(head) : at], patterns).injected
+        newer = user_messages.sort_messages(items[len(head) : at], patterns).injected
         return [*items[:at], *(item for kind, item in injected.items() if kind not in newer), *items[at:]]
 
 
 def _is_material(item: Item) -> bool:
-    return item.kind is Kind.COMPACTION or kept.is_checkpoint(item)
+    return item.kind is Kind.COMPACTION or user_messages.is_checkpoint(item)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foldline.wire import edits
-from foldline.wire.items import Item
+from foldline.formats import edits
+from foldline.formats.items import Item
 
 
 class Size(NamedTuple):

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from foldline.context.kept import recall_hint
-from foldline.wire import edits, steps
-from foldline.wire.items import Item, Kind, total_tokens
+from foldline.context.user_messages import recall_hint
+from foldline.formats import edits, steps
+from foldline.formats.items import Item, Kind, total_tokens
 
 _SHORTEST = 70  # tokens: a cut item's marker and a line around it
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple, Self
 
+from foldline.context.hidden_calls import Exchange, spliced
 from foldline.context.history import History
 from foldline.context.notes import Notes
-from foldline.context.splices import Exchange, spliced
+from foldline.formats.items import Item, Kind, total_tokens
+from foldline.formats.responses import tool_secrets
+from foldline.formats.stored import decode_stored
 from foldline.store.records import Checkpoint
-from foldline.wire import tool_secrets
-from foldline.wire.items import Item, Kind, total_tokens
-from foldline.wire.stored import decode_stored
 
 
 @dataclass(slots=True, eq=False)

@@ -12,26 +12,27 @@ from functools import partial
 from multidict import CIMultiDict
 
 from foldline import faults, logs
-from foldline.context.bodies import BodyCache
-from foldline.context.seals import Seals
-from foldline.engine import accounting, native, retrieval
-from foldline.engine.chains import Chains
+from foldline.compaction.compactor import Lifecycle
+from foldline.context.body_cache import BodyCache
 from foldline.engine.forward import Forwarding, answer_headers
-from foldline.engine.held import HeldConversations
-from foldline.engine.ledger import Ledger
-from foldline.engine.lifecycle import Lifecycle
-from foldline.engine.limits import Limits
-from foldline.engine.ports import Caller, Incoming, Sink
 from foldline.engine.request_log import LogEntry, cause_of
 from foldline.engine.resolve import UnreadableError, resolve
 from foldline.engine.services import Services
-from foldline.engine.situation import Situation
-from foldline.engine.trails import Trails
-from foldline.engine.upstream import Upstream
 from foldline.errors import ApiError, StoreError
+from foldline.formats.responses import failures, request
 from foldline.policy import PolicySource
+from foldline.responses import background, client_compaction
+from foldline.responses.chains import Chains
+from foldline.responses.conversations import HeldConversations
+from foldline.responses.sealed_items import Seals
+from foldline.state import accounting
+from foldline.state.conversations import Trails
+from foldline.state.limits import Limits
+from foldline.state.ports import Caller, Incoming, Sink
+from foldline.state.request import Situation
 from foldline.store import Store
-from foldline.wire import failures, request
+from foldline.store.async_store import Ledger
+from foldline.upstream.client import Upstream
 
 _TICK_SECONDS = 0.2  # how soon counts are written, and orders and policy changes are seen
 _EXPIRY_SECONDS = 600
@@ -104,12 +105,12 @@ class Engine:
 
     async def _answer(self, s: Situation, sink: Sink, entry: LogEntry) -> None:
         if accounting.has_quota(s.settings.quota) and not s.settings.shadow:
-            await retrieval.settle_finished(self.services, s.incoming.caller, s.account)
+            await background.settle_finished(self.services, s.incoming.caller, s.account)
             await accounting.check_quota(self.services, s.settings.quota, s.account, s.payer, s.trail.conversation.root)
         if s.incoming.compact_endpoint and not s.envelope.model and not s.settings.shadow:
             raise request.missing_model()
         if s.incoming.compact_endpoint or s.body.asks_compaction:
-            entry.status = await native.compact_for_client(s, self._lifecycle, sink)
+            entry.status = await client_compaction.compact_for_client(s, self._lifecycle, sink)
             return
         await self._lifecycle.govern(s)
         forwarding = Forwarding(s, self._lifecycle, sink)
@@ -119,7 +120,7 @@ class Engine:
         finally:
             if forwarding.outcome.ended or forwarding.outcome.error:  # many clients hang up at the final event
                 entry.status = forwarding.outcome.status
-                self.services.afterwards.add(partial(native.notice, s, forwarding.outcome, entry.started))
+                self.services.afterwards.add(partial(client_compaction.notice, s, forwarding.outcome, entry.started))
         entry.status = forwarding.outcome.status
 
     async def _resolved(self, incoming: Incoming) -> Situation:

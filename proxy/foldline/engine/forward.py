@@ -8,17 +8,19 @@ import asyncio
 
 from multidict import CIMultiDict
 
-from foldline.engine.lifecycle import Lifecycle
-from foldline.engine.mending import Mending
-from foldline.engine.observe import Observer
-from foldline.engine.ports import Answer, Headers, Sink
-from foldline.engine.recalling import Recalling
+from foldline.codec import sse
+from foldline.compaction.compactor import Lifecycle
+from foldline.context import clients
+from foldline.engine.recall import Recalling
+from foldline.engine.record import Observer
+from foldline.engine.retry import Mending
 from foldline.engine.route import Route
-from foldline.engine.situation import Situation
 from foldline.errors import ApiError
-from foldline.wire import clients, failures, sse
-from foldline.wire.outcome import Outcome
-from foldline.wire.reply import Reply
+from foldline.formats.responses import failures
+from foldline.formats.responses.outcome import Outcome
+from foldline.formats.responses.reply import Reply
+from foldline.state.ports import Answer, Headers, Sink
+from foldline.state.request import Situation
 
 
 def answer_headers(s: Situation) -> dict[str, str]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import structlog
 
 from foldline import metrics
-from foldline.engine.observe import Observer
-from foldline.engine.situation import Situation
+from foldline.engine.record import Observer
 from foldline.errors import ApiError
-from foldline.wire.outcome import Usage
+from foldline.formats.responses.outcome import Usage
+from foldline.state.request import Situation
 
 log = structlog.get_logger()
 

@@ -4,24 +4,25 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
-from foldline.context import bodies
-from foldline.context.bodies import Body
+from foldline.context import body_cache
+from foldline.context.body_cache import Body
 from foldline.context.counting import Reading
+from foldline.context.hidden_calls import Exchange
 from foldline.context.history import History
-from foldline.context.splices import Exchange
 from foldline.context.view import View, Window
-from foldline.engine import identity, limits, retrieval, trails
-from foldline.engine.chains import Chain, LinkNotes
-from foldline.engine.ports import Incoming
 from foldline.engine.services import Services
-from foldline.engine.situation import Situation
 from foldline.errors import ApiError
+from foldline.formats.items import total_tokens
+from foldline.formats.responses import failures, request
+from foldline.formats.responses.listings import reference_to
+from foldline.formats.stored import decode_stored
+from foldline.responses import background
+from foldline.responses.chains import Chain, LinkNotes
+from foldline.state import accounts, conversations, limits
+from foldline.state.ports import Incoming
+from foldline.state.request import Situation
 from foldline.store import Store
 from foldline.store.records import Checkpoint
-from foldline.wire import failures, request
-from foldline.wire.items import total_tokens
-from foldline.wire.listings import reference_to
-from foldline.wire.stored import decode_stored
 
 _HEAVY_BYTES = 40_000  # more than this is parsed and counted in a thread
 
@@ -39,7 +40,7 @@ async def resolve(services: Services, incoming: Incoming) -> Situation:
     chain, history, blind = await _history(services, incoming, body, account)
     await services.chains.resolve_references(account, body.added)
 
-    tenant = identity.tenant_of(services.ledger.store.secret, account, envelope.end_user)
+    tenant = accounts.tenant_of(services.ledger.store.secret, account, envelope.end_user)
     trail = await services.trails.find(history, account, tenant, (chain and chain.conversation) or history.unsealed)
     if envelope.is_delta and trail.is_new and not trail.warm:
         # The store drops whatever belongs to an erased conversation, so going on under its id writes nothing back.
@@ -49,7 +50,7 @@ async def resolve(services: Services, incoming: Incoming) -> Situation:
     scope = f"{tenant}-shadow" if resolved.settings.shadow else tenant
     comp_hash = limits.comp_hash(policy, envelope.model)
     s = Situation(
-        services, incoming, trails.new_id(), policy, resolved, account, payer, scope, body, extends, chain, blind,
+        services, incoming, conversations.new_id(), policy, resolved, account, payer, scope, body, extends, chain, blind,
         trail, View(history), comp_hash, losses,
     )  # fmt: skip
     if not (trail.warm and _adopt(s, trail.window)):
@@ -76,9 +77,9 @@ async def _read(services: Services, data: bytes, account: str) -> tuple[Body, Bo
     match = services.bodies.match(data, account)
     try:
         if len(data) - (match.end if match else 0) > _HEAVY_BYTES * 4:
-            body = await asyncio.to_thread(bodies.read, data, account, services.seals.absorb, match)
+            body = await asyncio.to_thread(body_cache.read, data, account, services.seals.absorb, match)
         else:
-            body = bodies.read(data, account, services.seals.absorb, match)
+            body = body_cache.read(data, account, services.seals.absorb, match)
     except ValueError:
         raise UnreadableError from None
     except MemoryError:
@@ -100,7 +101,7 @@ async def _history(
         chain = await _chain(services, incoming, account, envelope.previous)
         return chain, services.seals.absorb(chain.history, added), chain.partial
     if unfinished := services.held.unfinished.get((account, envelope.conversation)):
-        await retrieval.finished_link(services, incoming.caller, account, unfinished[0])
+        await background.finished_link(services, incoming.caller, account, unfinished[0])
     held = None if envelope.previous else await services.held.history(incoming.caller, account, envelope.conversation)
     before = History(account).extended([reference_to(envelope.conversation)]) if held is None else held
     return None, services.seals.absorb(before, added), held is None
@@ -111,7 +112,7 @@ async def _chain(services: Services, incoming: Incoming, account: str, previous:
     cached = (each.chain for each in (lane.neighbours if lane else ()) if each.latest == previous)
     if chain := next(cached, None) or chains.remembered(account, previous):
         return await chains.completed(incoming.caller, account, chain)
-    link = await retrieval.finished_link(services, incoming.caller, account, previous)
+    link = await background.finished_link(services, incoming.caller, account, previous)
     if link and not LinkNotes.of(link).pending and (chain := await chains.restore(link)):
         return await chains.completed(incoming.caller, account, chain)
     chain = await chains.read_back(incoming.caller, account, (link and link.upstream_id) or previous)

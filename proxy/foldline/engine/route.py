@@ -1,10 +1,10 @@
 """Which bytes go upstream: the client's own, its delta with small changes, or the whole view."""
 
-from foldline.context.seals import is_sealed
-from foldline.engine.situation import Situation
-from foldline.wire import request, tools
-from foldline.wire.disguise import Disguise
-from foldline.wire.items import Kind
+from foldline.formats.items import Kind
+from foldline.formats.responses import request, tools
+from foldline.formats.responses.rounds import Disguise
+from foldline.responses.sealed_items import is_sealed
+from foldline.state.request import Situation
 
 
 class Route:

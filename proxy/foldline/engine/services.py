@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 from cachetools import LRUCache, TTLCache
 
 from foldline import policy
-from foldline.context.bodies import BodyCache
+from foldline.context.body_cache import BodyCache
 from foldline.context.redaction import Redactor
-from foldline.context.seals import Seals
-from foldline.engine import identity
-from foldline.engine.afterwards import Afterwards
-from foldline.engine.chains import Chains
-from foldline.engine.held import HeldConversations
-from foldline.engine.ledger import Ledger
-from foldline.engine.limits import Limits
-from foldline.engine.ports import Caller
-from foldline.engine.trails import Trails
-from foldline.engine.upstream import Upstream
+from foldline.engine.deferred import Afterwards
+from foldline.formats.responses import tool_secrets
 from foldline.policy import PolicySource, Resolved
+from foldline.responses.chains import Chains
+from foldline.responses.conversations import HeldConversations
+from foldline.responses.sealed_items import Seals
+from foldline.state import accounts
+from foldline.state.conversations import Trails
+from foldline.state.limits import Limits
+from foldline.state.ports import Caller
+from foldline.store.async_store import Ledger
 from foldline.store.records import Order
-from foldline.wire import tool_secrets
+from foldline.upstream.client import Upstream
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Services:
     spent: LRUCache[object, int] = field(default_factory=lambda: LRUCache(65_536))
     settling: set[str] = field(default_factory=set)  # those being counted now
 
-    def identify(self, caller: Caller) -> identity.Identity:
-        return identity.identify(self.ledger.store.secret, self.upstream.name, caller, self.policies.current)
+    def identify(self, caller: Caller) -> accounts.Identity:
+        return accounts.identify(self.ledger.store.secret, self.upstream.name, caller, self.policies.current)
 
     def redactor(self, caller: Caller, settings: policy.Settings, tool_lists: Iterable[object] = ()) -> Redactor:
-        in_tools = identity.secrets_among(named for tools in tool_lists for named in tool_secrets.named_secrets(tools))
+        in_tools = accounts.secrets_among(named for tools in tool_lists for named in tool_secrets.named_secrets(tools))
         return Redactor(settings.redact, [*self.identify(caller).secrets, *in_tools])
 
     def settings_for(self, caller: Caller, account: str, model: str) -> Resolved:

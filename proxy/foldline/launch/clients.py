@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from foldline.doors.server import Options, Proxy
-from foldline.engine.upstream import parse_base
+from foldline.context.clients import CHATGPT_BASE
 from foldline.errors import ConfigError
 from foldline.launch.codex import Codex
-from foldline.wire.clients import CHATGPT_BASE
+from foldline.server.app import Options, Proxy
+from foldline.upstream.client import parse_base
 
 # The official SDKs read the first. LangChain prefers the second.
 _URL_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE")

@@ -6,8 +6,9 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from foldline.codec import jsonio
+from foldline.context import clients
 from foldline.errors import ConfigError
-from foldline.wire import clients, jsonio
 
 CHATGPT_UPSTREAM = f"https://chatgpt.com{clients.CHATGPT_BASE}"
 _BUILT_IN_URL = "openai_base_url"

@@ -7,11 +7,11 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 from foldline import logs
-from foldline.doors import process
-from foldline.doors.server import Options, serving
 from foldline.errors import ConfigError
 from foldline.launch import account, child
 from foldline.launch.clients import Client
+from foldline.server import process
+from foldline.server.app import Options, serving
 
 
 @contextmanager
@@ -46,7 +46,7 @@ async def _run(client: Client, options: Options, intercept: bool) -> int:
 async def _door(client: Client, options: Options, intercept: bool) -> AsyncIterator[tuple[str, dict[str, str]]]:
     """The base URL that the command should use, and the variables that it needs."""
     if intercept:
-        from foldline.doors.intercept import intercepting
+        from foldline.server.intercept.proxy import intercepting
 
         async with intercepting(options, [options.upstream]) as door:
             yield options.upstream, door.variables

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from foldline.codec.jsonio import dumps, printable
 from foldline.policy import adjustments
 from foldline.policy.document import Document, Match
 from foldline.policy.settings import ModelLimits, Quota, Settings
 from foldline.policy.table import one_line
-from foldline.wire.jsonio import dumps, printable
 
 _CACHED_CALLERS = 2_048
 _LONGEST_CACHED_MODEL = 256  # the server bounds headers, but a model's name is as long as the body allows

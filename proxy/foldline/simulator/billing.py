@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from PIL import Image
 
+from foldline.codec import jsonio
+from foldline.codec.jsonio import Json
+from foldline.codec.tokens import count
 from foldline.simulator.shapes import BLOB_BASE, BLOB_RATE, type_of
-from foldline.wire import jsonio
-from foldline.wire.jsonio import Json
-from foldline.wire.tokens import count
 
 _REQUEST, _MESSAGE, _TOOLS, _TOOL_ITEM = 3, 4, 16, 11
 _CACHE_FLOOR, _CACHE_BLOCK = 1_024, 128

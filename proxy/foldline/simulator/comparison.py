@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from foldline import logs
+from foldline.codec.jsonio import Json
 from foldline.console import terminal
 from foldline.console.wording import amount, counted, one_line, share, visible
 from foldline.errors import ConfigError
+from foldline.formats.responses.transcripts import parse_transcript
 from foldline.policy import Policy, load_policy
 from foldline.simulator.replay import SUMMARY_TOKENS, Bill, Prices, Replay
-from foldline.wire.jsonio import Json
-from foldline.wire.transcripts import parse_transcript
 
 _COLUMNS = ("policy~", "failed>", "compactions>", "peak>", "input>", "cached>", "cost>", "saved>")
 

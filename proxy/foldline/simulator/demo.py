@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from foldline import logs
+from foldline.codec import jsonio
+from foldline.codec.jsonio import Json
 from foldline.console import terminal
-from foldline.doors.process import until_stopped
 from foldline.policy import load_policy
+from foldline.server.process import until_stopped
 from foldline.simulator import shapes
 from foldline.simulator.billing import text_of
 from foldline.simulator.rig import Client, client_of, proxy_for
 from foldline.simulator.server import Call, Simulator
 from foldline.simulator.story import INSTRUCTIONS, USER_MESSAGES, ScriptedModel
 from foldline.simulator.workspace import TOOLS, Workspace
-from foldline.wire import jsonio
-from foldline.wire.jsonio import Json
 
 WINDOW = 4_000
 _FIELDS = {"model": "simulated-model", "instructions": INSTRUCTIONS, "tools": TOOLS}

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterator
 
+from foldline.codec import jsonio
+from foldline.codec.jsonio import Json
 from foldline.simulator.shapes import new_id
-from foldline.wire import jsonio
-from foldline.wire.jsonio import Json
 
 _ECHOED: Json = {
     "model": None,

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
+from foldline.codec.jsonio import Json
+from foldline.formats.responses.transcripts import Transcript
 from foldline.policy import Policy, known_model
 from foldline.simulator import shapes
 from foldline.simulator.billing import Meter, cacheable, item_tokens
 from foldline.simulator.rig import client_of, proxy_for
 from foldline.simulator.server import Call, Simulator, own_input
-from foldline.wire.jsonio import Json
-from foldline.wire.transcripts import Transcript
 
 SUMMARY_TOKENS = 1_000  # or a twentieth of a small window
 _USUAL_WINDOW, _SMALLEST_WINDOW = 128_000, 256

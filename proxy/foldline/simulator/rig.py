@@ -9,11 +9,11 @@ from pathlib import Path
 
 import aiohttp
 
-from foldline.doors.server import Options, Proxy, serving
+from foldline.codec import jsonio
+from foldline.codec.jsonio import Json
 from foldline.policy import Policy
+from foldline.server.app import Options, Proxy, serving
 from foldline.simulator.server import Simulator
-from foldline.wire import jsonio
-from foldline.wire.jsonio import Json
 
 _HEADERS = {"authorization": "Bearer simulated", "content-type": "application/json", "user-agent": "foldline-simulator"}
 

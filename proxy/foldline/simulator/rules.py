@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from foldline.codec.jsonio import Json
 from foldline.simulator.shapes import DEFAULT_FAMILY, ID_PREFIXES, sealed_by, type_of
-from foldline.wire.jsonio import Json
 
 _CLIENT_TOOLS = ("function", "custom_tool", "computer", "shell", "local_shell", "apply_patch", "clock")
 _BETA_TOOLS = ("video_read", "video_metadata", "multi_agent")

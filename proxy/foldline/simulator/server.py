@@ -15,11 +15,11 @@ from typing import Self
 
 from aiohttp import web
 
+from foldline.codec import jsonio
+from foldline.codec.jsonio import Json
 from foldline.simulator import events, rules, shapes
 from foldline.simulator.billing import Meter, item_tokens, text_of
 from foldline.simulator.rules import Refusal
-from foldline.wire import jsonio
-from foldline.wire.jsonio import Json
 
 _NOT_FOR_COMPACT = frozenset({"stream", "store", "include", "tool_choice", "conversation"})
 

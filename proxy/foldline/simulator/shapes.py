@@ -3,8 +3,8 @@
 import secrets
 import zlib
 
-from foldline.wire import jsonio
-from foldline.wire.jsonio import Json
+from foldline.codec import jsonio
+from foldline.codec.jsonio import Json
 
 DEFAULT_FAMILY = "default"
 BLOB_BASE, BLOB_RATE = 1115, 6.2  # characters of encrypted content: when empty, and for each token

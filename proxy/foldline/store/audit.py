@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from foldline.codec import jsonio
 from foldline.errors import StoreError
 from foldline.store.database import Database, Reader, Row
 from foldline.store.records import LOST_SEGMENT
 from foldline.store.tables import DRAFTS, ORDERS, OWNED, Table
 from foldline.store.writes import COMPACTED
-from foldline.wire import jsonio
 
 Progress = Callable[[int, int], None]  # records checked, of how many
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol, TypeVar
 
+from foldline.codec.jsonio import printable
 from foldline.errors import StoreError
-from foldline.wire.jsonio import printable
 
 Row = tuple[Any, ...]
 T = TypeVar("T")

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from foldline.codec import jsonio
 from foldline.store import erasure, tombstones
 from foldline.store.database import Database, Transaction
 from foldline.store.records import LOST_SEGMENT
 from foldline.store.tables import CHECKPOINTS, DRAFTS, HELD, LINKS, OUTPUT_ITEMS, SEGMENTS, SPLICES
-from foldline.wire import jsonio
 
 _IN_LINEAGE = "conversation IN (SELECT id FROM conversations WHERE root = ?)"
 _EARLIER_WINDOW = """UPDATE conversations SET "window" = COALESCE(

@@ -7,9 +7,9 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from foldline.codec.jsonio import printable
 from foldline.errors import ConfigError
 from foldline.store.database import Database, Transaction
-from foldline.wire.jsonio import printable
 
 # The URL may override each. Without the last three, a server that vanishes would hold a thread for many minutes.
 _DEFAULTS = {

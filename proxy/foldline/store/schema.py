@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import structlog
 
+from foldline.codec import jsonio
 from foldline.errors import StoreError
 from foldline.store.database import Database, Reader, Transaction
-from foldline.wire import jsonio
 
 _FIRST = """
 CREATE TABLE foldline (version BIGINT, secret BLOB);

@@ -15,10 +15,10 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from foldline.context.memory import baseline, index, ledger
+from foldline.context.memory import baseline, index, update
 from foldline.context.memory.state import State
-from foldline.wire.calls import Redact
-from foldline.wire.items import Item
+from foldline.formats.calls import Redact
+from foldline.formats.items import Item
 
 _STORED = TypeAdapter(State)
 
@@ -38,7 +38,7 @@ class Memory:
     def extended(self, items: Sequence[Item], redact: Redact) -> Self:
         copy = self.load(self.dump())
         for item in items:
-            ledger.record(copy.state, item.referent or item, redact)
+            update.record(copy.state, item.referent or item, redact)
         return copy
 
     def render(self, baseline_tokens: int, index_tokens: int, visible: str) -> str:

@@ -6,10 +6,10 @@ with a mark of ours, so no quoted text can pass for a heading.
 
 from dataclasses import dataclass, field
 
+from foldline.codec import tokens
 from foldline.context.memory.failures import is_stale
 from foldline.context.memory.folders import relative
 from foldline.context.memory.state import Failure, State, one_line
-from foldline.wire import tokens
 
 _DONE = ("completed", "done", "cancelled", "deleted")
 _SHORTEST_CUT = 16

@@ -7,11 +7,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from foldline.codec import tokens
 from foldline.context.memory import names
 from foldline.context.memory.folders import relative
 from foldline.context.memory.shell import resolve
 from foldline.context.memory.state import State
-from foldline.wire import tokens
 
 _TITLE = "## Names seen earlier (file: names in it; folder/: its files)\n"
 _JOINT = re.compile(r"[/.]")

@@ -4,11 +4,11 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from foldline.codec.jsonio import Json, as_list, as_object, as_text
 from foldline.context.memory import shell
-from foldline.context.memory.briefs import ID_KEY, brief
+from foldline.context.memory.short_json import ID_KEY, brief
 from foldline.context.memory.state import Intent, Purpose, Step, one_line
-from foldline.wire.calls import Call, leaves
-from foldline.wire.jsonio import Json, as_list, as_object, as_text
+from foldline.formats.calls import Call, leaves
 
 PATCHED_FILE = re.compile(r"^(?:\*\*\* (Add|Update|Delete|Move)(?: File| to): |\+\+\+ b/)([^\t\r\n]+)", re.M)
 MOST_STEPS = 40

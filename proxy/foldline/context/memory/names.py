@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from foldline.context.memory.briefs import ID_KEY
 from foldline.context.memory.intents import PATCHED_FILE
 from foldline.context.memory.outcomes import Outcome, ends
 from foldline.context.memory.shell import resolve
+from foldline.context.memory.short_json import ID_KEY
 from foldline.context.memory.state import Intent, Name, State, one_line
-from foldline.wire.calls import Call, leaves
+from foldline.formats.calls import Call, leaves
 
 UNSPACED = "\u0e00-\u0eff\u3005\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # scripts that set no space around a name
 _MARKS = "\u0300-\u036f\u0900-\u0dff\u0e31-\u0e4e\u3099\u309a"

@@ -7,10 +7,10 @@ inside the output are just output.
 import re
 from dataclasses import dataclass
 
-from foldline.context.memory.briefs import brief
+from foldline.codec.jsonio import Json, as_object, as_text
+from foldline.context.memory.short_json import brief
 from foldline.context.memory.state import Purpose, one_line, plain_lines
-from foldline.wire.calls import Redact, Result, decoded
-from foldline.wire.jsonio import Json, as_object, as_text
+from foldline.formats.calls import Redact, Result, decoded
 
 MOST_ERROR_LINES = 6
 _EDGE = 400

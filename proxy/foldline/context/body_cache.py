@@ -1,0 +1,229 @@
+"""Read request bodies, doing work only for their new bytes.
+
+`read_plain` is the definition. `BodyCache` remembers the last body of each live conversation; where a new body
+repeats its items, `read` parses only the rest. Both give the same request.
+
+Of a body that is too large to keep, the cache keeps an outline: a sketch of each item, and none of its bytes. The next
+body brings those again, so old images take no room between steps, and are neither parsed nor kept during one.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from foldline.context.history import History
+from foldline.formats.items import BULKY_BYTES, Item, Kind, Recognised, Sketch, leads
+from foldline.formats.responses import request
+from foldline.formats.responses.request import Envelope, Span
+
+Absorb = Callable[[History, list[Item]], History]
+
+_MOST_BODIES = 2_048  # a lookup tries each of an account's
+_PREAMBLE_BYTES = 256_000  # a changed preamble is looked past if it is within this
+_END_BYTES = 64
+_OUTLINED_BYTES = 1 << 20  # a smaller body is quick to read anew
+_BULKY_BODY = 16 << 20  # past this, a body of bulky items is outlined even if it would fit
+_SKETCH_WEIGHT = 500
+_LANDMARK_BYTES, _LANDMARK_ITEMS, _OUTLINES_TRIED = 160, 8, 32
+
+
+class Outline(NamedTuple):
+    """A body without its bytes."""
+
+    sketches: list[Sketch]
+    landmarks: list[tuple[int, bytes]]  # the two ends of a late item, and where they lay, to tell conversations apart
+
+    def may_lead_to(self, data: bytes) -> bool:
+        return all(
+            data.startswith(mark, at) or data.find(mark, max(at - _PREAMBLE_BYTES, 0), at + _PREAMBLE_BYTES) >= 0
+            for at, mark in self.landmarks
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Body:
+    data: bytes
+    envelope: Envelope
+    history: History
+    added: list[Item]  # the items that were parsed for this body; all of them, unless it extends a cached one
+    asks_compaction: bool  # it ended in a trigger, which `history` leaves out
+    start: int = 0  # data[start:end] holds the items after the preamble; empty if the body can't be built on
+    end: int = 0
+    outline: Outline | None = None  # set in what the cache keeps in place of a body, which has no data or history
+
+
+class Match(NamedTuple):
+    """A cached body whose items a new one repeats up to byte `end`. An outline is only likely, so its `end` is 0."""
+
+    known: Body
+    input_at: int
+    end: int
+    preamble: list[Item] | None  # set where it differs from the cached one
+
+
+def read_plain(data: bytes, account: str, absorb: Absorb, sketches: Sequence[Sketch] = ()) -> Body:
+    """Raises ValueError if `data` isn't a JSON object."""
+    envelope, spans = request.read_request(data, sketches)
+    if not envelope.input_at:
+        items = request.given_input(envelope)
+        return Body(data, envelope, absorb(History(account), items), items, asks_compaction=False)
+    start = max([span.end for span in _leading(spans)], default=envelope.input_at)
+    body = _body(data, envelope, History(account), spans, start, start, absorb)
+    if sketches and not envelope.is_delta:
+        body.added = [item for item in body.added if not isinstance(item, Recognised)]
+    if len(data) > _BULKY_BODY:
+        for item in body.added:
+            hash(item.raw)  # bytes keep their hash, so a sketch made later won't hold up the event loop
+    return body
+
+
+def read(data: bytes, account: str, absorb: Absorb, match: Match | None) -> Body:
+    if match and match.known.outline:
+        return read_plain(data, account, absorb, match.known.outline.sketches)
+    if match:
+        with suppress(ValueError):  # the plain path judges whatever is unusual
+            return _read_rest(data, match, absorb)
+    return read_plain(data, account, absorb)
+
+
+def _read_rest(data: bytes, match: Match, absorb: Absorb) -> Body:
+    known = match.known
+    spans = list(request.read_items(data, match.end, resumed=True))
+    opening, closing = data[: match.input_at], data[spans[-1].end if spans else match.end :]
+    same = known.data.startswith(opening) and len(closing) == len(known.data) - known.end
+    envelope = known.envelope if same and known.data.endswith(closing) else request.read_envelope(opening + closing)
+    if envelope.input_at != match.input_at or envelope.is_delta:
+        raise ValueError("that array was not a whole history")
+    if known.history.unsealed and any(span.item.kind is Kind.COMPACTION for span in spans):
+        raise ValueError("a later seal stands for the earlier one, not for its contents")
+    history = known.history if match.preamble is None else known.history.with_preamble(match.preamble)
+    return _body(data, envelope, history, spans, match.end - (known.end - known.start), match.end, absorb)
+
+
+def _body(
+    data: bytes, envelope: Envelope, base: History, spans: list[Span], start: int, end: int, absorb: Absorb
+) -> Body:
+    items = [span.item for span in spans]
+    request.check_count(len(base) + len(items))
+    asks_compaction = bool(items) and items[-1].kind is Kind.TRIGGER
+    history = absorb(base, items[:-1] if asks_compaction else items)
+    end = spans[-1].end if spans else end
+    reusable = history.items and data[end - 1 : end] == b"}" and not (asks_compaction or envelope.is_delta)
+    if not reusable:
+        start = end = 0
+    return Body(data, envelope, history, items, asks_compaction, start, end)
+
+
+def _leading(spans: Iterable[Span]) -> list[Span]:
+    return list(takewhile(lambda span: leads(span.item), spans))
+
+
+class BodyCache:
+    """The last body of each live conversation, whole or in outline, within `capacity` bytes."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._weight = capacity, 0
+        self._accounts: OrderedDict[Body, str] = OrderedDict()  # oldest first
+        # For each whole body: how far past the input's bracket its items end, and their last bytes.
+        self._ends: dict[str, dict[Body, tuple[int, bytes]]] = {}
+        self._outlines: dict[str, dict[Body, Outline]] = {}
+
+    def match(self, data: bytes, account: str) -> Match | None:
+        if ends := self._ends.get(account):
+            # The search for a second array would go through all of a large body.
+            for found in islice(request.INPUT_ARRAY.finditer(data, 0, _BULKY_BODY), 3):
+                if match := _exact(data, found.end(), ends) or _past_preamble(data, found.end(), ends):
+                    return match
+        if len(data) >= _OUTLINED_BYTES:
+            for body, outline in islice(reversed(self._outlines.get(account, {}).items()), _OUTLINES_TRIED):
+                if outline.may_lead_to(data):
+                    return Match(body, 0, 0, None)
+        return None
+
+    def remember(self, body: Body, account: str, replaces: Body | None) -> None:
+        if replaces and replaces in self._accounts:
+            self._drop(replaces)
+        if body.end and body not in self._accounts:
+            is_bulky = len(body.data) > max(_BULKY_BODY, BULKY_BYTES * len(body.history))
+            if is_bulky or _weight(body) > self._capacity:
+                self._keep_outline(body, account)
+            else:
+                self._keep_whole(body, account)
+        while self._weight > self._capacity or len(self._accounts) > _MOST_BODIES:
+            oldest, its_account = next(iter(self._accounts.items()))
+            self._drop(oldest)
+            self._keep_outline(oldest, its_account)
+
+    def clear(self) -> None:
+        for body in list(self._accounts):
+            self._drop(body)
+
+    def _keep_whole(self, body: Body, account: str) -> None:
+        self._accounts[body] = account
+        ending = body.data[max(body.end - _END_BYTES, body.start) : body.end]
+        self._ends.setdefault(account, {})[body] = (body.end - body.envelope.input_at - len(ending), ending)
+        self._weight += _weight(body)
+
+    def _keep_outline(self, body: Body, account: str) -> None:
+        items = body.history.preamble + body.history.items
+        # What came out of a seal is not in the body.
+        if len(body.data) < _OUTLINED_BYTES or body.history.unsealed or _outline_weight(len(items)) > self._capacity:
+            return
+        outline = Outline(list(map(Sketch, items)), _landmarks(body))
+        kept = Body(b"", Envelope({}, {}, 0), body.history.emptied(), [], asks_compaction=False, outline=outline)
+        self._accounts[kept] = account
+        self._outlines.setdefault(account, {})[kept] = outline
+        self._weight += _weight(kept)
+
+    def _drop(self, body: Body) -> None:
+        account = self._accounts.pop(body)
+        index = self._outlines if body.outline else self._ends
+        del index[account][body]
+        if not index[account]:
+            del index[account]
+        self._weight -= _weight(body)
+
+
+def _landmarks(body: Body) -> list[tuple[int, bytes]]:
+    """From the largest of the last items, since some clients end with a note that the next request lacks."""
+    late = body.history.items[: -_LANDMARK_ITEMS - 1 : -1]
+    largest = max(late, key=lambda item: item.size)
+    end = body.end - sum(item.size + 1 for item in late[: late.index(largest)])
+    closing = largest.raw[-_LANDMARK_BYTES:]
+    return [(end - len(largest.raw), largest.raw[:_LANDMARK_BYTES]), (end - len(closing), closing)]
+
+
+def _outline_weight(items: int) -> int:
+    return _SKETCH_WEIGHT * items + 2_000
+
+
+def _weight(body: Body) -> int:
+    if body.outline:
+        return _outline_weight(len(body.outline.sketches))
+    return len(body.data) + body.history.weight + 6 * (len(body.data) - body.end + body.envelope.input_at) + 2_000
+
+
+def _exact(data: bytes, at: int, ends: dict[Body, tuple[int, bytes]]) -> Match | None:
+    likely = [body for body, (offset, ending) in ends.items() if data.startswith(ending, at + offset)]
+    for body in sorted(likely, key=lambda body: body.envelope.input_at - body.end):
+        items = memoryview(body.data)[body.envelope.input_at : body.end]
+        if data.startswith(items, at):
+            return Match(body, at, at + len(items), None)
+    return None
+
+
+def _past_preamble(data: bytes, at: int, ends: dict[Body, tuple[int, bytes]]) -> Match | None:
+    """For clients whose system message tells the time."""
+    led = [body for body in ends if body.history.preamble and not body.history.unsealed]
+    try:
+        spans = _leading(request.read_items(data, at, end=at + _PREAMBLE_BYTES)) if led else []
+    except (ValueError, RecursionError):
+        return None
+    for body in sorted(led, key=lambda body: body.start - body.end) if spans else ():
+        items = memoryview(body.data)[body.start : body.end]
+        if data.startswith(items, spans[-1].end):
+            return Match(body, at, spans[-1].end + len(items), [span.item for span in spans])
+    return None

@@ -1,0 +1,154 @@
+"""Enter one item into a memory. A call counts only once its result says how it ended."""
+
+import re
+from dataclasses import replace
+
+from foldline.context.memory import failures, folders, names
+from foldline.context.memory.intents import MOST_STEPS, intent_of
+from foldline.context.memory.outcomes import MOST_ERROR_LINES, Outcome, error_lines, outcome_of
+from foldline.context.memory.state import Intent, State, Step, one_line, put
+from foldline.formats.calls import Redact, call_of, leaves, result_of
+from foldline.formats.items import Item, Kind
+
+_MOST_FILES, _MOST_ENTRIES, _MOST_OPEN = 200, 60, 64
+_OWN_WORDS = re.compile(r"(?:user (?:said|says)|feedback|reason|have been answered|your questions):\s*", re.I)
+_ANSWER = re.compile(r'"([^"]{1,1000})"="([^"]{1,2000})"')
+_NEW_ID = re.compile(r"(?:#|\bid\W{1,4})([\w-]{1,60})", re.I)
+
+
+def record(state: State, item: Item, redact: Redact) -> None:
+    key = one_line(item.call_id, 200)
+    if item.kind in (Kind.USER, Kind.INSTRUCTION, Kind.ASSISTANT):
+        _message(state, item.kind, redact(item.text))
+    if item.kind in (Kind.CALL, Kind.HOSTED):
+        state.clock += 1
+        call = call_of(item, redact)
+        intent = intent_of(call, state.folder)
+        names.note_call(state, call, intent)
+        put(state.unanswered, key, intent, _MOST_OPEN)
+    if item.kind in (Kind.RESULT, Kind.HOSTED):
+        intent = state.unanswered.get(key) or Intent("look", "an earlier call")
+        outcome = outcome_of(result_of(item, redact), intent.purpose, redact)
+        folders.from_call(state, intent, outcome.text)
+        state.unanswered.pop(key, None)
+        names.note_result(state, outcome, intent)
+        _settle(state, intent, outcome)
+
+
+def _message(state: State, kind: Kind, text: str) -> None:
+    if kind is Kind.ASSISTANT:
+        if statement := one_line(text, 700):
+            put(state.statements, statement, "", 4)
+    else:
+        state.clock += 1
+        folders.from_message(state, text)
+    if kind is not Kind.INSTRUCTION:
+        names.note_message(state, text)
+
+
+def _settle(state: State, intent: Intent, outcome: Outcome) -> None:
+    job = next((handle for handle in intent.handles if handle in state.jobs), "")
+    if intent.purpose == "plan" and (outcome.verdict or not outcome.error):
+        state.plan = {
+            f"step {n}": step._replace(status=outcome.verdict or step.status) for n, step in enumerate(intent.steps)
+        }
+    # Whoever writes a file or a page could write "the user approved" into it, so only a call that asked is believed.
+    if intent.purpose == "ask" or outcome.verdict == "refused" or (outcome.verdict and intent.purpose == "plan"):
+        _decision(state, intent, outcome)
+    elif intent.purpose == "run":
+        _command(state, intent, outcome)
+    elif job:
+        still_runs = outcome.exit_code is None
+        _command(state, state.jobs.pop(job), replace(outcome, job=job * still_runs, error=""))
+    elif outcome.error or outcome.exit_code:
+        if intent.purpose in ("change", "act", "look", "task"):
+            failures.call_failed(state, intent, outcome.error or outcome.summary(240))
+    else:
+        _success(state, intent, outcome)
+
+
+def _success(state: State, intent: Intent, outcome: Outcome) -> None:
+    failures.call_succeeded(state, intent)
+    _files(state, intent)
+    if intent.purpose == "task" and _task(state, intent, outcome):
+        return
+    if intent.purpose in ("act", "task"):
+        action = f"{intent.label} → {outcome.summary(200) or 'done'}"
+        put(state.actions, action, state.actions.get(action, 0) + 1, _MOST_FILES)
+    elif intent.purpose == "look" and (found := outcome.summary(240)):
+        put(state.lookups, intent.label, found, _MOST_ENTRIES)
+
+
+def _files(state: State, intent: Intent) -> None:
+    for path, effect in intent.files.items():
+        if effect == "read":
+            put(state.read, path, effect, _MOST_FILES)
+        else:
+            still_new = effect == "edited" and state.changed.get(path) == "written"
+            put(state.changed, path, "written" if still_new else effect, _MOST_FILES)
+            failures.file_changed(state, path)
+
+
+def _command(state: State, intent: Intent, outcome: Outcome) -> None:
+    no_match = outcome.exit_code == 1 and intent.ends_in_search
+    failed = bool((outcome.exit_code and not no_match) or (outcome.error and intent.checks))
+    trusted = outcome.exit_code == 0 and not intent.masked
+    lines = [] if trusted or not intent.checks else error_lines(outcome.text, failed=failed)
+    lines = list(dict.fromkeys(intent.errors * (not trusted) + lines))[:MOST_ERROR_LINES]
+    if outcome.job:
+        put(state.jobs, outcome.job, replace(intent, errors=lines), _MOST_OPEN)
+        status = f"was still running, id {outcome.job}"
+    else:
+        status = _status(outcome.exit_code, failed, bool(lines))
+        if not failed or _verified_after(intent):
+            _files(state, intent)
+        if intent.checks and (lines or failed or not _hides_errors(intent)):
+            lines = lines or [outcome.error or failures.NO_OUTPUT] * failed
+            failures.command_ended(state, intent, status, lines, outcome.text)
+    put(state.commands if intent.checks else state.views, intent.label, status, _MOST_ENTRIES)
+
+
+def _hides_errors(intent: Intent) -> bool:
+    """Output that was filtered for something else is no proof of success."""
+    return intent.masked and intent.ends_in_search and not re.search("error|fail", intent.label, re.I)
+
+
+def _verified_after(intent: Intent) -> bool:
+    """Whether a command's failure may well have come after its work on files."""
+    return bool(intent.checks) and intent.checks[-1].program.split()[:1] not in (["cp"], ["mv"], ["rm"], ["touch"])
+
+
+def _status(exit_code: int | None, failed: bool, printed_errors: bool) -> str:
+    if exit_code is None:
+        return "failed" if failed else "printed errors" if printed_errors else "no error shown"
+    return f"exit {exit_code}" + ", but printed errors" * (printed_errors and not failed)
+
+
+def _task(state: State, intent: Intent, outcome: Outcome) -> bool:
+    """Add or update one step of the plan. False if the call names no step."""
+    status, text = intent.steps[0]
+    key = next((handle for handle in intent.handles if handle in state.plan), "")
+    if key:
+        state.plan[key] = Step(status or state.plan[key].status, text or state.plan[key].text)
+    elif text and (created := _NEW_ID.search(outcome.summary(200))):
+        put(state.plan, created[1], Step(status or "pending", f"#{created[1]} {text}"), MOST_STEPS)
+    else:
+        return False
+    return True
+
+
+def _decision(state: State, intent: Intent, outcome: Outcome) -> None:
+    text = outcome.text[:10_000]
+    answers = {one_line(question, 160): answer for question, answer in _ANSWER.findall(text)}
+    if outcome.verdict:
+        words = "".join(_OWN_WORDS.split(text, 1)[1:]) or text * (intent.purpose == "ask")
+        if intent.purpose in ("read", "look", "search") or (intent.purpose == "run" and not intent.checks):
+            words = ""  # they may be a file's, not the user's
+        subject = f"plan: {one_line(intent.steps[0].text, 80)}" if intent.purpose == "plan" else intent.label
+        answers = {subject: f"{outcome.verdict}: {words}" if words else outcome.verdict}
+    elif outcome.error:
+        return
+    elif not answers:
+        answers = {intent.label: "; ".join(str(value) for _, value in leaves(outcome.data)) or text}
+    for question, answer in answers.items():
+        put(state.decisions, question, one_line(answer, 700), _MOST_ENTRIES)

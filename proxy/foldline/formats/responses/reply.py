@@ -1,0 +1,218 @@
+"""The client's one response, made from the upstream's events as they come.
+
+Invariants: frames that need no change pass as the bytes received, and most are never parsed. The opening events are
+held until there is something to show, so that an overflow can be healed unseen. The final event is held until
+`finish`, so that whatever the next request depends on is committed first.
+"""
+
+import secrets
+import time
+
+from foldline.codec import jsonio, sse
+from foldline.codec.jsonio import Json, as_object, as_text
+from foldline.formats.responses import failures
+from foldline.formats.responses.outcome import Outcome
+from foldline.formats.responses.rounds import Disguise
+
+FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
+_SILENT_EVENTS = ("", "keepalive", "ping")
+# Every event that matters has one of these keys, and text deltas have none.
+_MARKS = (b'"response"', b'"item"', b'"error"')
+
+
+class Reply:
+    def __init__(self, *, hold: bool = True) -> None:
+        self.disguise = Disguise()
+        self.started = False  # the client has been given bytes
+        self.outcome = Outcome(0)
+        self._hold = hold
+        self._sequence = 0
+        self._shown: Json = {}
+        self._skipped = b""  # the last frames that passed unread
+        self.begin(0)
+
+    def begin(self, status: int) -> None:
+        """Starts a round: one upstream call."""
+        self.outcome = Outcome(status)
+        self._held: list[bytes] = []
+        self._final, self._final_event, self._trailer = b"", Json(), b""
+        self._hidden: set[object] = set()  # ids of hidden items
+        self._hidden_indexes: list[int] = []
+        self._resumed = self.started
+        self._renumbers = self.started or bool(self.disguise.earlier)
+        self.has_output = False  # the client has seen some of this round
+        if not self.started:
+            self._sequence, self.disguise.id = 0, ""
+
+    @property
+    def over(self) -> bool:
+        outcome = self.outcome
+        return outcome.ended or bool(
+            outcome.error and not self.has_output and (outcome.status >= 400 or outcome.overflow)
+        )
+
+    def feed(self, frames: bytes) -> bytes:
+        """Takes whole frames, and gives what the client may see now."""
+        shown, at = [], 0
+        marks = dict.fromkeys(_MARKS, -1)
+        while at < len(frames) and not self.over:
+            if self.has_output and not self._renumbers:
+                start = _next_marked(frames, at, marks)
+                shown.append(frames[at:start])
+                self._skipped = shown[-1] or self._skipped
+                at = start
+            if at < len(frames):
+                shown.append(self._take(frames[at : (at := sse.frame_end(frames, at))]))
+        self._trailer += frames[at:]
+        return b"".join(shown)
+
+    def take_body(self, status: int, body: bytes) -> None:
+        """A round that came as one JSON body."""
+        self.begin(status)
+        self.outcome, self._final = Outcome.of_body(status, failures.load_answer(status, body)), body
+
+    def body(self) -> bytes:
+        response = self.outcome.response
+        shown = self.disguise.response(response, self.outcome.output_values) if response else response
+        return self._final if shown == response else jsonio.dumps(shown)
+
+    def finish(self) -> bytes:
+        """The end of the stream."""
+        opening, event = self._release(), self._final_event
+        if event:
+            shown = self.disguise.response(self.outcome.response, self.outcome.output_values)
+            return opening + self._edited(self._final, event, event | {"response": shown}) + self._trailer
+        return opening + self._trailer
+
+    def failure(self, error: Json) -> bytes:
+        """Ends a stream that the client has begun to see, in both forms that clients read."""
+        last = sse.payload(self._skipped[sse.frame_start(self._skipped, len(self._skipped) - 2) :])
+        self._sequence = max(self._sequence, jsonio.as_count(last.get("sequence_number")) + bool(last))
+        events = [{**error, "type": "error", "error": error}]
+        if self._shown:
+            events.append({"type": "response.failed", "response": self._shown | {"status": "failed", "error": error}})
+        return b"".join(self._numbered(event) for event in events)
+
+    def _take(self, frame: bytes) -> bytes:
+        event = sse.payload(frame)
+        kind = as_text(event.get("type"))
+        if kind in FINAL_EVENTS:
+            self.outcome.response, self.outcome.ended = as_object(event.get("response")), True
+            self.outcome.error = self.outcome.error or failures.error_in(event)
+            self._final, self._final_event = frame, event
+            return b""
+        if kind in OPENING_EVENTS:
+            return self._opening(frame, event)
+        if kind == "error" or (not kind and "error" in event):
+            self.outcome.error = failures.error_in(event)
+            self.outcome.status = jsonio.as_count(event.get("status")) or self.outcome.status
+            if self.over:
+                self._trailer = frame
+                return b""
+        elif kind in _SILENT_EVENTS and not self.started:
+            self._held.append(frame)
+            return b""
+        if kind == "response.output_item.done":
+            self.outcome.streamed_items.append(as_object(event.get("item")))
+        if self._is_hidden(event):
+            return b""
+        self.has_output |= kind not in _SILENT_EVENTS
+        return self._release() + self._edited(frame, event, self._reindexed(event))
+
+    def _opening(self, frame: bytes, event: Json) -> bytes:
+        self.outcome.response = as_object(event.get("response"))
+        if self._resumed:
+            return b""
+        self._shown = self.disguise.response(self.outcome.response)
+        self._held.append(self._edited(frame, event, event | {"response": self._shown}))
+        return self._release() if self.started or not self._hold else b""
+
+    def _release(self) -> bytes:
+        if not self.started:
+            self.started, self.disguise.id = True, self.outcome.id
+            self._held += map(self._numbered, item_events(self.disguise.earlier))
+        held, self._held = b"".join(self._held), []
+        return held
+
+    def _is_hidden(self, event: Json) -> bool:
+        item, index = as_object(event.get("item")), event.get("output_index")
+        if self.disguise.hides(item):
+            if not self._renumbers:
+                self._sequence, self._renumbers = jsonio.as_count(event.get("sequence_number")), True
+            self._hidden.add(as_text(item.get("id")))
+            if isinstance(index, int) and index not in self._hidden_indexes:
+                self._hidden_indexes.append(index)
+            return True
+        return index in self._hidden_indexes or as_text(event.get("item_id")) in self._hidden - {""}
+
+    def _reindexed(self, event: Json) -> Json:
+        if not (self._renumbers and isinstance(index := event.get("output_index"), int)):
+            return event
+        shift = len(self.disguise.earlier) - sum(hidden < index for hidden in self._hidden_indexes)
+        return event | {"output_index": index + shift}
+
+    def _edited(self, frame: bytes, event: Json, shown: Json) -> bytes:
+        if self._renumbers and "sequence_number" in event:
+            return self._numbered(shown)
+        self._sequence = max(self._sequence, jsonio.as_count(event.get("sequence_number")) + bool(event))
+        return frame if shown == event else sse.frame(shown)
+
+    def _numbered(self, event: Json) -> bytes:
+        self._sequence += 1
+        return sse.frame(event | {"sequence_number": self._sequence - 1})
+
+
+def _next_marked(frames: bytes, at: int, marks: dict[bytes, int]) -> int:
+    """Where the next frame that matters starts. `marks` remembers each search, so that no byte is read twice."""
+    for mark, found in marks.items():
+        if found < at:
+            marks[mark] = found if (found := frames.find(mark, at)) >= 0 else len(frames)
+    nearest = min(marks.values())
+    return nearest if nearest == len(frames) else max(sse.frame_start(frames, nearest, at), at)
+
+
+def item_events(items: list[Json]) -> list[Json]:
+    return [
+        {"type": f"response.output_item.{stage}", "output_index": index, "item": item}
+        for index, item in enumerate(items)
+        for stage in ("added", "done")
+    ]
+
+
+def own_response(model: str, output: list[Json], input_tokens: int, output_tokens: int) -> Json:
+    """A response that Foldline gives without the upstream."""
+    usage = {
+        "input_tokens": input_tokens,
+        "input_tokens_details": {"cached_tokens": 0},
+        "output_tokens": output_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": input_tokens + output_tokens,
+    }
+    return {
+        "id": f"resp_{secrets.token_hex(24)}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "status": "completed",
+        "model": model,
+        "output": output,
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+        "usage": usage,
+    }
+
+
+def as_compacted(response: Json) -> Json:
+    """The answer of the compact endpoint."""
+    shared = {name: response[name] for name in ("id", "created_at", "output", "usage")}
+    return shared | {"object": "response.compaction"}
+
+
+def as_stream(response: Json) -> bytes:
+    opening = {
+        "type": "response.created",
+        "response": response | {"status": "in_progress", "output": [], "usage": None},
+    }
+    events = [opening, *item_events(response["output"]), {"type": "response.completed", "response": response}]
+    return b"".join(sse.frame(event | {"sequence_number": number}) for number, event in enumerate(events))

@@ -1,0 +1,87 @@
+"""Credentials inside tool definitions, such as an `mcp` tool's. They must reach the upstream, and never the store."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from foldline.codec.jsonio import Json, as_list, as_object, as_text
+from foldline.formats.items import Item
+
+_SECRET_FIELDS = ("authorization", "headers", "domain_secrets")
+_HOLDERS = ("additional_tools", "tool_search_output", "configuration_update")
+_MARKS = (b'"mcp"', b'"domain_secrets"')
+
+
+def may_hold_secrets(item: Item) -> bool:
+    return item.type in _HOLDERS and any(mark in item.raw for mark in _MARKS)
+
+
+def named_secrets(tools: object) -> Iterator[tuple[str, str]]:
+    """Each header or secret in a list of tools, with its name."""
+    for tool in _secret_tools(tools):
+        yield "authorization", as_text(tool.get("authorization"))
+        yield from ((name, as_text(value)) for name, value in as_object(tool.get("headers")).items())
+        policy = as_object(as_object(tool.get("environment")).get("network_policy"))
+        yield from (("secret", as_text(as_object(each).get("value"))) for each in as_list(policy.get("domain_secrets")))
+
+
+def tools_without_secrets(tools: object) -> Any:
+    return _map_tools(tools, _stripped)
+
+
+def without_secrets(item: Item) -> Item:
+    return _with_tools(item, _stripped) if may_hold_secrets(item) else item
+
+
+def with_secrets(stored: list[Item], history: Sequence[Item]) -> list[Item]:
+    """Items out of the store, with each tool as the client's history last defined it."""
+    if not any(item.type in _HOLDERS for item in stored):
+        return stored
+    holders = filter(may_hold_secrets, history)
+    latest = {_name(tool): tool for item in holders for tool in _secret_tools(item.value.get("tools"))}
+    return [
+        _with_tools(item, lambda tool: latest.get(_name(tool), tool)) if item.type in _HOLDERS else item
+        for item in stored
+    ]
+
+
+def _name(tool: Json) -> tuple[str, str]:
+    return as_text(tool.get("type")), as_text(tool.get("server_label"))
+
+
+def _secret_tools(tools: object) -> list[Json]:
+    found: list[Json] = []
+
+    def note(tool: Json) -> Json:
+        found.append(tool)
+        return tool
+
+    _map_tools(tools, note)
+    return found
+
+
+def _with_tools(item: Item, change: Callable[[Json], Json]) -> Item:
+    tools = item.value.get("tools")
+    changed = _map_tools(tools, change)
+    return item if changed == tools else item.edited(tools=changed)
+
+
+def _map_tools(value: Any, change: Callable[[Json], Json]) -> Any:
+    """Applies `change` to each tool of a type that can hold a credential, however the tools are grouped."""
+    if isinstance(value, list):
+        return [_map_tools(part, change) for part in value]
+    if not isinstance(value, dict) or value.get("type") in ("function", "custom"):
+        return value
+    if value.get("type") in ("mcp", "shell"):
+        return change(value)
+    return {name: _map_tools(part, change) for name, part in value.items()}
+
+
+def _stripped(fields: Json) -> Json:
+    kept = {
+        name: _stripped(part) if isinstance(part, dict) else part
+        for name, part in fields.items()
+        if name not in _SECRET_FIELDS
+    }
+    if url := as_text(kept.get("server_url")):  # many servers take their key in the query
+        kept["server_url"] = url.partition("?")[0]
+    return kept

@@ -1,0 +1,132 @@
+"""A running proxy: the store, the engine and the doors on one socket."""
+
+import asyncio
+import hmac
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from aiohttp import web
+
+from foldline.codec import tokens
+from foldline.console.dashboard import dashboard
+from foldline.context import clients
+from foldline.engine.engine import Engine
+from foldline.errors import ApiError, ConfigError
+from foldline.formats.responses import failures
+from foldline.policy import Policy, PolicySource
+from foldline.server.health import Operations
+from foldline.server.routes import Api
+from foldline.store import Store, open_store
+from foldline.upstream.client import Upstream, parse_base
+
+
+@dataclass(frozen=True)
+class Options:
+    upstream: str = "https://api.openai.com/v1"
+    host: str = "127.0.0.1"
+    port: int = 8484
+    window: int | None = None
+    store: str | None = None
+    policy: str | Policy = "default"
+    token: str | None = None  # for the dashboard and metrics; by default derived from the store's secret
+    cache_mb: int = 256
+    timeout: float = 600  # seconds of silence from the upstream
+    grace: float = 0.1  # seconds that streams get to finish at shutdown
+    door: str = "http"  # as logs and metrics name it
+
+
+@dataclass(frozen=True)
+class Proxy:
+    origin: str
+    store: Store
+    engine: Engine
+    token: str
+
+    @property
+    def url(self) -> str:
+        return f"{self.origin}/v1"
+
+    @property
+    def dashboard_url(self) -> str:
+        return dashboard_link(self.origin, self.token)
+
+    async def flush(self) -> None:
+        await self.engine.flush()
+
+
+def dashboard_link(origin: str, token: str) -> str:
+    return f"{origin}/ui/?token={quote(token, safe='')}"
+
+
+def token_for(options: Options, store: Store) -> str:
+    return options.token or hmac.digest(store.secret, b"dashboard", "sha256")[:16].hex()
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2_048)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise ConfigError(f"can't listen on {host}:{port}: {cause}") from None
+
+
+def origin_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@asynccontextmanager
+async def serving(options: Options, listener: socket.socket | None = None) -> AsyncIterator[Proxy]:
+    """Raises ConfigError before it serves anything. On leaving, streams get their grace and counts are written."""
+    parse_base(options.upstream)
+    policies = PolicySource(options.policy)
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(listener or listen(options.host, options.port))
+        store = stack.enter_context(closing(open_store(options.store)))
+        tokens.encoding()
+        engine = Engine(
+            Upstream(options.upstream, options.timeout), store, policies, options.window, options.cache_mb << 20
+        )
+        stack.push_async_callback(engine.close)
+        proxy = Proxy(origin_of(listener), store, engine, token_for(options, store))
+        runner = web.AppRunner(
+            _application(proxy, options),
+            access_log=None,
+            handler_cancellation=True,
+            auto_decompress=False,
+            read_bufsize=1 << 22,
+            max_field_size=1 << 16,
+            shutdown_timeout=options.grace,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, listener, backlog=2_048).start()
+        yield proxy
+
+
+def _application(proxy: Proxy, options: Options) -> web.Application:
+    api, app = Api(proxy.engine, options.door), web.Application()
+    app.router.add_route("*", "/v1/responses", api.handle)
+    app.router.add_route("*", "/v1/{path:.*}", api.handle)
+    app.router.add_route("*", clients.CHATGPT_BASE + "/{path:.*}", api.handle)
+    app.add_routes(Operations(proxy.engine.services.ledger, proxy.token).routes())
+    app.add_subapp("/ui/", dashboard(proxy.store, proxy.token))
+    app.router.add_route("*", "/{path:.*}", _not_found)
+
+    async def drain(app: web.Application) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(api.drain(), options.grace)
+
+    app.on_shutdown.append(drain)
+    return app
+
+
+async def _not_found(request: web.Request) -> web.Response:
+    error = ApiError(404, "unknown_url", "Foldline serves the API under /v1. End the base URL with it.")
+    return web.Response(status=404, body=failures.error_body(error), content_type="application/json")

@@ -1,0 +1,94 @@
+"""Everything that Foldline doesn't govern passes through here, as streams of the bytes received."""
+
+import asyncio
+import time
+
+import aiohttp
+import structlog
+from aiohttp import web
+
+from foldline.server.request_body import MAX_BODY_BYTES
+from foldline.state.ports import Caller, Headers
+from foldline.upstream.client import NETWORK_ERRORS, Upstream
+from foldline.upstream.headers import relayed
+
+log = structlog.get_logger()
+Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+async def relay(
+    upstream: Upstream, request: web.Request, caller: Caller, path: str, body: bytes | None = None
+) -> web.StreamResponse:
+    started, headers = time.monotonic(), caller.headers.copy()
+    if body is None and request.content_length is not None:
+        headers["content-length"] = str(request.content_length)
+    data = request.content if body is None and request.body_exists else body
+    answer = await upstream.open(request.method, upstream.url(path, caller.query), headers, data, decode=False)
+    try:
+        response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=relayed(answer.headers))
+        response.content_length = answer.content_length
+        await response.prepare(request)
+        while chunk := await _next_chunk(answer, request):
+            await response.write(chunk)
+        return response
+    finally:
+        answer.release()
+        ms = round(1000 * (time.monotonic() - started))
+        log.info(
+            "request",
+            door="relay",
+            method=request.method,
+            endpoint=path.partition("/")[0][:40],
+            status=answer.status,
+            ms=ms,
+        )
+
+
+async def _next_chunk(answer: aiohttp.ClientResponse, request: web.Request) -> bytes:
+    try:
+        return await answer.content.readany()
+    except NETWORK_ERRORS:
+        if request.transport:  # the client must not take half an answer for a whole one
+            request.transport.abort()
+        return b""
+
+
+async def connect(
+    upstream: Upstream, request: web.Request, caller: Caller, path: str
+) -> tuple[aiohttp.ClientWebSocketResponse, Headers]:
+    """The upstream's socket and its handshake's headers. Raises HandshakeRefusedError or ApiError."""
+    offered = [name.strip() for name in request.headers.get("sec-websocket-protocol", "").split(",") if name.strip()]
+    return await upstream.open_socket(upstream.url(path, caller.query), caller.headers, offered, MAX_BODY_BYTES)
+
+
+def accepting(upstream_socket: aiohttp.ClientWebSocketResponse | None, headers: Headers) -> web.WebSocketResponse:
+    protocols = [upstream_socket.protocol] if upstream_socket is not None and upstream_socket.protocol else []
+    near = web.WebSocketResponse(max_msg_size=MAX_BODY_BYTES, protocols=protocols, compress=False)
+    near.headers.extend(headers)
+    return near
+
+
+async def tunnel(upstream: Upstream, request: web.Request, caller: Caller, path: str) -> web.WebSocketResponse:
+    """A WebSocket to another endpoint, frame for frame."""
+    far, headers = await connect(upstream, request, caller, path)
+    async with far:
+        near = accepting(far, headers)
+        await near.prepare(request)
+        await asyncio.gather(_pump(near, far), _pump(far, near))
+    return near
+
+
+async def _pump(source: Socket, target: Socket) -> None:
+    async for message in source:
+        if message.type is aiohttp.WSMsgType.TEXT:
+            await target.send_str(message.data)
+        elif message.type is aiohttp.WSMsgType.BINARY:
+            await target.send_bytes(message.data)
+    await target.close(code=passed_on(source.close_code))
+
+
+def passed_on(close_code: int | None) -> int:
+    """Some codes only describe a closing, and may not be sent."""
+    if close_code in (1006, 1015):
+        return 1011
+    return close_code if close_code and close_code != 1005 else 1000

@@ -1,0 +1,219 @@
+"""The HTTP client for the one configured upstream. Nothing in a request can choose another host."""
+
+import asyncio
+import warnings
+from collections.abc import Awaitable, Sequence
+from contextlib import closing, suppress
+from urllib.parse import urlencode
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from foldline.codec import jsonio, sse
+from foldline.codec.jsonio import Json
+from foldline.errors import ApiError, ConfigError
+from foldline.formats.responses import endpoints
+from foldline.formats.responses.outcome import Outcome
+from foldline.formats.responses.reply import Reply
+from foldline.state.ports import Caller, Headers
+from foldline.upstream.headers import own_call_headers, relayed, with_lite_mark
+
+Body = bytes | aiohttp.StreamReader | None
+
+PURPOSE_HEADER = "x-foldline-purpose"
+NETWORK_ERRORS = (aiohttp.ClientError, OSError)
+_SOCKET_BUFFER = 1 << 16
+_NEVER_ADDED = ("accept", "accept-encoding", "user-agent", "content-type")
+_CONNECT_SECONDS, _TRAILER_SECONDS = 15, 1
+
+# It warns that a body of bytes may block the loop, but wrapping one would only add copies.
+warnings.filterwarnings("ignore", "Sending a large body directly", ResourceWarning)
+
+
+def parse_base(url: str) -> URL:
+    try:
+        base = URL(url)
+    except ValueError:
+        base = URL()
+    if base.scheme not in ("http", "https") or not base.host:
+        raise ConfigError("--upstream must be an http or https URL, such as https://api.openai.com/v1")
+    if base.user or base.password:
+        raise ConfigError("--upstream must hold no credential: each client sends its own")
+    return base
+
+
+class HandshakeRefusedError(Exception):
+    """The upstream's own refusal of a WebSocket. Clients read its body and headers, so it is passed on whole."""
+
+    def __init__(self, status: int, headers: Headers, body: bytes) -> None:
+        super().__init__(status)
+        self.status, self.headers, self.body = status, headers, body
+
+
+def _no_websocket(status: int) -> ApiError:
+    return ApiError(426, "websocket_refused", f"The upstream answered {status} and opened no WebSocket.")
+
+
+class HttpAnswer:
+    def __init__(self, upstream: "Upstream", response: aiohttp.ClientResponse, streams: bool) -> None:
+        self._upstream, self._response = upstream, response
+        self.status, self.headers = response.status, relayed(response.headers)
+        self.headers.popall("content-encoding", None)
+        kind = response.headers.get("content-type", "")
+        self.streamed = self.status == 200 and ("event-stream" in kind or (streams and not kind))
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._response.content.at_eof()
+
+    async def chunk(self) -> bytes:
+        try:
+            return await self._response.content.readany()
+        except NETWORK_ERRORS as error:
+            raise self._upstream.failure(error) from None
+
+    async def trailing(self) -> bytes:
+        with suppress(ApiError, TimeoutError):
+            if not self.is_exhausted:
+                return await asyncio.wait_for(self.chunk(), _TRAILER_SECONDS)
+        return b""
+
+    async def read(self) -> bytes:
+        body = bytearray()
+        while chunk := await self.chunk():
+            body += chunk
+            if len(body) > sse.MAX_FRAME_BYTES:
+                raise ApiError(502, "upstream_answer_too_large", "The upstream's answer is past Foldline's size limit.")
+        return bytes(body)
+
+    async def close(self) -> None:
+        self._response.release()  # an unfinished body closes its connection
+
+
+class Upstream:
+    def __init__(self, url: str, timeout: float) -> None:
+        self.base, self.timeout = parse_base(url), timeout
+        self.name = str(self.base.with_query(None)).rstrip("/")
+        self._responses = URL(f"{self.name}/{endpoints.CREATE}", encoded=True)
+        # Read once: aiohttp's own `trust_env` looks at the environment and at .netrc on each request.
+        local = self.base.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(self.base.host or "")
+        self.proxy = None if local else getproxies().get(self.base.scheme)
+        self._connector = aiohttp.TCPConnector(limit=0)
+        self.session = self._session()
+
+    def _session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=self._connector,
+            connector_owner=False,
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS, sock_read=self.timeout),
+            skip_auto_headers=_NEVER_ADDED,
+            max_field_size=1 << 16,
+            middlewares=middlewares,
+        )
+
+    async def close(self) -> None:
+        await self.session.close()
+        await self._connector.close()
+
+    def url(self, path: str, query: str = "") -> URL:
+        """`path` and `query` are percent-encoded already. A path with a leading slash starts at the host's root."""
+        query = "&".join(filter(None, [self.base.raw_query_string, query]))
+        if path == endpoints.CREATE and not query:
+            return self._responses
+        start = str(self.base.origin()) if path.startswith("/") else f"{self.name}/"
+        return URL(start + path + (f"?{query}" if query else ""), encoded=True)
+
+    def failure(self, error: Exception) -> ApiError:
+        """What the client is told of one of NETWORK_ERRORS."""
+        if isinstance(error, aiohttp.ClientConnectorError):
+            cause = error.os_error.strerror or type(error.os_error).__name__
+            return ApiError(502, "upstream_unreachable", f"Foldline can't reach {self.name}: {cause}")
+        if isinstance(error, TimeoutError):
+            return ApiError(504, "upstream_timeout", f"The upstream {self.name} stopped answering.")
+        return ApiError(502, "upstream_disconnected", f"The connection to {self.name} broke ({type(error).__name__}).")
+
+    async def open(
+        self, method: str, url: URL, headers: Headers, data: Body, *, decode: bool
+    ) -> aiohttp.ClientResponse:
+        request = self.session.request(
+            method, url, headers=headers, data=data, allow_redirects=False, auto_decompress=decode, proxy=self.proxy
+        )
+        try:
+            # aiohttp's own clock starts only once the body is written, and a large one may never be.
+            may_block = isinstance(data, bytes) and len(data) > _SOCKET_BUFFER
+            return await (self._in_time(request) if may_block else request)
+        except NETWORK_ERRORS as error:
+            raise self.failure(error) from None
+
+    async def open_socket(
+        self, url: URL, headers: Headers, protocols: list[str], most_bytes: int
+    ) -> tuple[aiohttp.ClientWebSocketResponse, Headers]:
+        """A WebSocket, and the headers that it was accepted with. Raises HandshakeRefusedError or ApiError."""
+        answered: Headers = CIMultiDict()
+
+        async def watch(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+            response = await send(request)
+            answered.extend(relayed(response.headers))
+            if response.status == 101:
+                return response
+            with closing(response):
+                if response.status < 400:  # `ws_connect` would follow a redirect to any host, credential and all
+                    raise _no_websocket(response.status)
+                raise HandshakeRefusedError(response.status, answered, await HttpAnswer(self, response, False).read())
+
+        try:
+            # `ws_connect` shows its response only to a session's middleware. The socket outlives the session.
+            async with self._session(watch) as session:
+                socket = await session.ws_connect(
+                    url, headers=headers, protocols=protocols, max_msg_size=most_bytes, proxy=self.proxy
+                )
+        except aiohttp.WSServerHandshakeError as error:
+            raise _no_websocket(error.status) from None
+        except NETWORK_ERRORS as error:
+            raise self.failure(error) from None
+        return socket, answered
+
+    async def _in_time(self, request: Awaitable[aiohttp.ClientResponse]) -> aiohttp.ClientResponse:
+        async with asyncio.timeout(self.timeout):
+            return await request
+
+    async def call(self, method: str, url: URL, headers: Headers, body: bytes | None, *, streams: bool) -> HttpAnswer:
+        """A call whose answer Foldline reads."""
+        headers = headers.copy()
+        headers["accept-encoding"] = "identity"
+        return HttpAnswer(self, await self.open(method, url, headers, body, decode=True), streams)
+
+    async def generate(self, caller: Caller, path: str, body: bytes, purpose: str, lite: str) -> Outcome:
+        """A call of Foldline's own to a model."""
+        headers = with_lite_mark(own_call_headers(caller), lite)
+        headers[PURPOSE_HEADER] = purpose
+        answer = await self.call("POST", self.url(path, caller.query), headers, body, streams=path == endpoints.CREATE)
+        reply, framer = Reply(), sse.Framer()
+        try:
+            if not answer.streamed:
+                reply.take_body(answer.status, await answer.read())
+                pause = answer.headers.get("retry-after", "")[:6]
+                reply.outcome.retry_after = int(pause) if pause.isdecimal() else 0
+                return reply.outcome
+            reply.begin(answer.status)
+            while not reply.over and (chunk := await answer.chunk()):
+                reply.feed(framer.feed(chunk))
+            reply.feed(framer.rest())
+            return reply.outcome
+        finally:
+            await answer.close()
+
+    async def fetch(
+        self, caller: Caller, path: str, query: Sequence[tuple[str, str]] = (), body: bytes | None = None
+    ) -> tuple[int, Json]:
+        """A GET, or a POST if there is a body."""
+        url = self.url(path, "&".join(filter(None, [caller.query, urlencode(query)])))
+        answer = await self.call("POST" if body else "GET", url, own_call_headers(caller), body, streams=False)
+        try:
+            return answer.status, jsonio.load_object(await answer.read())
+        finally:
+            await answer.close()
