@@ -38,7 +38,7 @@ def is_whole(call, client):
 
 async def check_nothing_installed(running, folder):
     assert not [event for event in await events(running) if event.status == "installed"]
-    assert not any(each.compactions or each.window for each in await conversations(running))
+    assert not any(each.compactions or each.checkpoint for each in await conversations(running))
     assert not checkpoints(folder)
 
 

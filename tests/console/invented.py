@@ -11,7 +11,7 @@ from tests.store import samples
 def invent(store, id, turns, *, every=40, text="output", root=None, **described):
     """A chained conversation with a checkpoint `every` so many turns. `text` is in each item and free-text field."""
     owner, start = {"conversation": id, "root": root or id}, time.time() - turns
-    records, walk, window, sent = [], History("acct"), "", 0
+    records, walk, checkpoint, sent = [], History("acct"), "", 0
     for n in range(turns):
         call = {"type": "function_call", "call_id": f"call{n}", "name": "shell", "arguments": text[:200]}
         result = {"type": "function_call_output", "call_id": f"call{n}", "output": text}
@@ -32,9 +32,9 @@ def invent(store, id, turns, *, every=40, text="output", root=None, **described)
                 "replacement": encode_items([message(f"Summary. {text}"), *items]),
                 "turn_context": jsonio.dumps({"model": "m", "instructions": text, "preamble": []}),
             }
-            previous, window, sent = window, f"f{n:05x}{id[-10:]}", 2_000
-            records.append(samples.checkpoint(window, previous=previous, **here | why | place | content))
-            records.append(samples.event(window, at=at, window=window, detail=text[:200], **owner | why))
+            previous, checkpoint, sent = checkpoint, f"f{n:05x}{id[-10:]}", 2_000
+            records.append(samples.checkpoint(checkpoint, previous=previous, **here | why | place | content))
+            records.append(samples.event(checkpoint, at=at, checkpoint=checkpoint, detail=text[:200], **owner | why))
         counts = {
             "raw_tokens": 1_000 * (n + 1),
             "sent_tokens": sent,
@@ -42,18 +42,20 @@ def invent(store, id, turns, *, every=40, text="output", root=None, **described)
             "limit_tokens": 1_200 * every,
         }
         model = described.get("model", "m")
-        records.append(samples.turn(f"{id}.{n}", at=at, digest=walk.seed, window=window, model=model, **owner | counts))
-        records.append(samples.link(f"{id}.{n}", window=window, **here))
+        records.append(
+            samples.turn(f"{id}.{n}", at=at, digest=walk.seed, checkpoint=checkpoint, model=model, **owner | counts)
+        )
+        records.append(samples.link(f"{id}.{n}", checkpoint=checkpoint, **here))
     latest = {
         "root": root or id,
         "model": "m",
         "head": walk.seed,
-        "window": window,
+        "checkpoint": checkpoint,
         "created_at": start,
         "updated_at": at,
     }
     store.commit([samples.conversation(id, **latest | described), *records])
-    return window
+    return checkpoint
 
 
 HOSTILE = (

@@ -10,7 +10,7 @@ from playwright.async_api import async_playwright, expect
 
 from foldline.console import chart
 from foldline.console.dashboard import dashboard
-from foldline.store.queries import Step
+from foldline.store.queries import TurnSize
 from tests.console.invented import HOSTILE, invent
 from tests.store.samples import conversation, event, turn
 
@@ -89,8 +89,8 @@ async def test_savings_are_net_of_own_calls(client, store):
 
 
 def test_a_long_chart_comes_in_stretches_drawn_to_scale():
-    steps = [Step(n, n, 9_000 if n == 12_333 else 1_000, 10_000, f"w{n // 250}") for n in range(20_000)]
-    events = [event(str(n), at=n + 0.5, window=f"w{n // 250}") for n in range(0, 20_000, 250)]
+    steps = [TurnSize(n, n, 9_000 if n == 12_333 else 1_000, 10_000, f"w{n // 250}") for n in range(20_000)]
+    events = [event(str(n), at=n + 0.5, checkpoint=f"w{n // 250}") for n in range(0, 20_000, 250)]
     drawn = chart.chart(steps, events, 13_000)
     points = [tuple(map(float, point.split())) for point in drawn.sent[1:].split("L")]
     ticks = {text: y for y, text in drawn.y_ticks}

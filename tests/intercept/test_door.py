@@ -17,7 +17,7 @@ from yarl import URL
 
 from foldline.errors import ConfigError
 from foldline.server.app import Options
-from foldline.server.intercept.routes import Route
+from foldline.server.intercept.routes import ApiBase
 from tests.intercept.door import intercepted, intercepting, listening, opened, splice
 from tests.support.upstream import MODEL, FakeUpstream
 
@@ -120,7 +120,7 @@ async def test_no_spelling_of_the_path_passes_ungoverned(through, upstream):
 
 async def test_a_failing_hook_does_not_let_the_request_past(through, upstream, monkeypatch):
     session, _ = await through(upstream)
-    monkeypatch.setattr(Route, "own_target", lambda *_: 1 / 0)
+    monkeypatch.setattr(ApiBase, "own_target", lambda *_: 1 / 0)
     with pytest.raises(aiohttp.ClientConnectionError):
         await session.post(f"{upstream.url}/responses", json=BODY)
     assert upstream.requests == []

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from foldline.server.intercept.routes import Route, is_own_proxy, routes_of
+from foldline.server.intercept.routes import ApiBase, is_own_proxy, routes_of
 
-ROUTE = Route.of("https://API.example.test/openai/v1/?api-version=1")
+ROUTE = ApiBase.of("https://API.example.test/openai/v1/?api-version=1")
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ async def test_a_conversation_alternates_between_replicas_and_outlives_one(
     assert await second.stop() == 0
     with closing(open_store(database)) as store:
         assert queries.count_conversations(store.database) == 1
-        cursors = [store.checkpoint(window.id).cursor for window in queries.windows(store.database, conversation)]
+        cursors = [store.checkpoint(window.id).cursor for window in queries.checkpoints(store.database, conversation)]
     assert len(upstream.summaries) == len(cursors) == len(set(cursors)) >= 6
 
 

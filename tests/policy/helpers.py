@@ -4,7 +4,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from foldline.policy import Caller
+from foldline.policy import RequestFacts
 
 ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "docs/policy.md").read_text(encoding="utf-8")
@@ -12,7 +12,7 @@ ALICE, BOB = "0123456789abcdef", "fedcba9876543210"
 
 
 def caller(model="gpt-5", account=BOB, client="sdk/1.0", **headers):
-    return Caller(model, account, client, {name.replace("_", "-"): value for name, value in headers.items()})
+    return RequestFacts(model, account, client, {name.replace("_", "-"): value for name, value in headers.items()})
 
 
 def python(code):

@@ -28,7 +28,7 @@ link = _maker(records.Link, notes=b"{}")
 output_item = _maker(records.OutputItem)
 splice = _maker(records.Splice)
 draft = _maker(records.Draft, material=b"", owner="me", expires_at=100.0, fold=digest(0))
-order = _maker(records.Order, action="now")
+order = _maker(records.OperatorCommand, action="now")
 
 
 def everything(id, *, root=None, parent="", account="acct", expires_at=4e9):

@@ -8,7 +8,7 @@ import pytest
 
 from foldline.errors import StoreError
 from foldline.store import open_store
-from foldline.store.tables import CONVERSATIONS, HELD, OWNED, SEGMENTS
+from foldline.store.tables import CONVERSATIONS, OWNED, SEGMENTS, UPSTREAM_CONVERSATIONS
 from foldline.store.writes import TOTALS
 from tests.store.samples import (
     checkpoint,
@@ -38,7 +38,7 @@ def test_every_field_of_every_record_comes_back(store):
             if table.name != "conversations" or field.name not in TOTALS
         }
         values |= {name: "é0" for name in ("parent", "segment", "previous") if name in values}  # rows that exist
-        if table is HELD:
+        if table is UPSTREAM_CONVERSATIONS:
             values["link"] = ""
         store.commit([record(**values)])
         assert repr(table.select(store.database, "TRUE")) == repr([record(**values)])
@@ -66,10 +66,14 @@ def test_totals_follow_turns_and_events_once(store):
 
 def test_a_conversation_only_moves_forward(store):
     store.commit([conversation("c", created_at=1, updated_at=1, label="job")])
-    store.commit([conversation("c", created_at=5, updated_at=5, head=b"new", window="w2", model="m2", expires_at=50)])
-    store.commit([conversation("c", created_at=3, updated_at=3, head=b"old", window="w1", model="m1", expires_at=30)])
+    store.commit(
+        [conversation("c", created_at=5, updated_at=5, head=b"new", checkpoint="w2", model="m2", expires_at=50)]
+    )
+    store.commit(
+        [conversation("c", created_at=3, updated_at=3, head=b"old", checkpoint="w1", model="m1", expires_at=30)]
+    )
     assert store.conversation("c") == conversation(
-        "c", created_at=1, updated_at=5, head=b"new", window="w2", model="m2", expires_at=50, label="job"
+        "c", created_at=1, updated_at=5, head=b"new", checkpoint="w2", model="m2", expires_at=50, label="job"
     )
 
 

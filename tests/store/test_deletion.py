@@ -11,10 +11,10 @@ def response(id, previous="", owner="c"):
     """With a checkpoint and an exchange with recall."""
     mine = {"conversation": owner}
     return [
-        conversation(owner, parent="" if owner == "c" else "c", label="private", window=f"w-{id}"),
+        conversation(owner, parent="" if owner == "c" else "c", label="private", checkpoint=f"w-{id}"),
         segment(f"s-{id}", parent=previous and f"s-{previous}", **mine),
         checkpoint(f"w-{id}", previous=previous and f"w-{previous}", segment=f"s-{id}", **mine),
-        link(id, segment=f"s-{id}", window=f"w-{id}", **mine),
+        link(id, segment=f"s-{id}", checkpoint=f"w-{id}", **mine),
         output_item(f"i-{id}", link=id, **mine),
         splice(digest(id), exchange=b'["i-%b"]' % id.encode(), **mine),
     ]
@@ -57,12 +57,12 @@ def test_the_conversation_goes_back_to_the_window_of_its_latest_response(store):
     store.commit([*response("r1"), *response("r2", "r1"), draft("d")])
     store.commit([segment("unstored", parent="s-r2"), checkpoint("on it", segment="unstored")])
     store.delete_response("acct", "r2")
-    assert (store.conversation("c").window, ids(store, "checkpoints")) == ("w-r1", {"w-r1"})
+    assert (store.conversation("c").checkpoint, ids(store, "checkpoints")) == ("w-r1", {"w-r1"})
     assert (ids(store, "segments"), store.database.rows("SELECT recipe FROM drafts")) == ({"s-r1"}, [])
 
 
 def test_a_checkpoint_that_a_sibling_uses_stays_until_that_goes(store):
-    store.commit([*response("r1"), *response("r2", "r1"), link("sibling", segment="s-r1", window="w-r2")])
+    store.commit([*response("r1"), *response("r2", "r1"), link("sibling", segment="s-r1", checkpoint="w-r2")])
     store.delete_response("acct", "r2")
     assert (store.checkpoint("w-r2").segment, content(store)) == ("", {"c"})
     store.delete_response("acct", "sibling")
@@ -94,8 +94,8 @@ def test_a_checkpoint_outlives_a_segment_that_was_never_written(store):
 def test_a_held_conversation_takes_the_content_of_each_of_its_lineages(store):
     store.commit(everything("a") + everything("fork", root="a", parent="a") + everything("b") + everything("kept"))
     store.commit(output_item("conv", conversation=id, root=root) for id, root in [("fork", "a"), ("b", "b")])
-    assert store.links_holding("acct", ["conv"]) == store.delete_held("other", "conv") == []
-    assert store.delete_held("acct", "conv") == ["a", "b"]
+    assert store.links_holding("acct", ["conv"]) == store.delete_upstream_conversation("other", "conv") == []
+    assert store.delete_upstream_conversation("acct", "conv") == ["a", "b"]
     assert (content(store), store.lineage_tokens("a"), store.conversation("b").turns) == ({"kept"}, 20, 1)
     assert {order.conversation for order in store.orders() if order.action == "drop"} == {"a", "b"}
 

@@ -3,7 +3,7 @@
 import re
 
 from foldline.simulator import events, rules
-from foldline.simulator.rules import Overflow, Refusal
+from foldline.simulator.rules import OverflowRefusal, Refusal
 from foldline.simulator.shapes import type_of
 
 DIALECTS = ("openai", "vllm", "llamacpp", "openrouter", "ollama")
@@ -20,19 +20,21 @@ def overflow(form, tokens, window):
     match form:
         case "vllm":
             message = f"The engine prompt length {tokens} exceeds the max_model_len {window}. Please reduce prompt."
-            return Overflow(message, code=400)
+            return OverflowRefusal(message, code=400)
         case "llamacpp":
             message = f"request ({tokens} tokens) exceeds the available context size ({window} tokens)"
-            return Overflow(message, code=400, type="exceed_context_size_error", n_prompt_tokens=tokens, n_ctx=window)
+            return OverflowRefusal(
+                message, code=400, type="exceed_context_size_error", n_prompt_tokens=tokens, n_ctx=window
+            )
         case "openrouter":
             message = (
                 f"This endpoint's maximum context length is {window} tokens. However, you requested about {tokens}."
             )
-            return Overflow(message, code="invalid_prompt", param=None)
+            return OverflowRefusal(message, code="invalid_prompt", param=None)
         case "ollama":
-            return Overflow("the prompt is longer than the context length currently available", param=None)
+            return OverflowRefusal("the prompt is longer than the context length currently available", param=None)
         case "unlisted":
-            return Overflow(UNLISTED, param=None)
+            return OverflowRefusal(UNLISTED, param=None)
     return rules.overflow()
 
 

@@ -15,8 +15,8 @@ from aiohttp import WSMsgType, web
 from foldline.codec import jsonio
 from foldline.simulator import events, rules, shapes
 from foldline.simulator.billing import text_of
-from foldline.simulator.rules import Overflow, Refusal
-from foldline.simulator.server import Call, Simulator, json_answer, own_input, refusal_answer, scripted
+from foldline.simulator.rules import OverflowRefusal, Refusal
+from foldline.simulator.server import SimulatedCall, Simulator, json_answer, own_input, refusal_answer, scripted
 from tests.support import dialects, items, state
 from tests.support.sockets import Connection
 
@@ -33,7 +33,7 @@ _DECODERS = {"gzip": gzip.decompress, "zstd": zstd.decompress}
 
 
 @dataclass(eq=False, repr=False)
-class FakeCall(Call):
+class FakeCall(SimulatedCall):
     connection: Connection | None = None  # set if it came as a WebSocket frame
     kept: state.Kept | None = None
     dropped: int = 0  # items lost to silent truncation
@@ -180,7 +180,7 @@ class FakeUpstream(Simulator):
                 if event["type"] == "response.completed" and not self.final_output:
                     event["response"]["output"] = []
                 yield event
-        except Overflow as refusal:
+        except OverflowRefusal as refusal:
             if not (call.streamed and self.overflow in dialects.IN_STREAM):
                 raise
             call.refusal = refusal

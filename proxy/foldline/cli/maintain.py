@@ -121,9 +121,9 @@ def verify(
 
 def _order(store: "Store", action: str, conversation: str) -> None:
     """Returns once the running proxies have seen it."""
-    from foldline.store.records import Order
+    from foldline.store.records import OperatorCommand
 
-    store.commit([Order(secrets.token_hex(8), action, conversation, time.time())])
+    store.commit([OperatorCommand(secrets.token_hex(8), action, conversation, time.time())])
     time.sleep(_NOTICE_SECONDS)
 
 

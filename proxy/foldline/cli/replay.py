@@ -35,12 +35,12 @@ def replay(
 ) -> None:
     """Show, offline, what each policy would have done to your own transcripts."""
     from foldline.console import terminal
-    from foldline.simulator import comparison
-    from foldline.simulator.replay import Prices
+    from foldline.replay import report
+    from foldline.replay.transcript import Prices
 
     prices = Prices(input_price, cached_price, output_price)
-    comparisons = comparison.compare(files, policy or list(_USUAL_POLICIES), window)
+    comparisons = report.compare(files, policy or list(_USUAL_POLICIES), window)
     if as_json:
-        terminal.print_json(comparison.as_json(comparisons, prices))
+        terminal.print_json(report.as_json(comparisons, prices))
     else:
-        comparison.print_tables(comparisons, prices)
+        report.print_tables(comparisons, prices)

@@ -25,7 +25,7 @@ _NOTHING = (
 
 
 @dataclass(slots=True)
-class Chain:
+class ArchivedItems:
     """The items of a run of segments, without the leading instructions."""
 
     raw: list[bytes] = field(default_factory=list)  # as stored: only `stored_item` makes one fit to show
@@ -58,7 +58,7 @@ class Archive:
     checkpoint: Checkpoint | None  # the one that its latest request used
     fields: dict[str, bytes]  # the model and, where known, instructions and tools
     preamble: list[Item]
-    chain: Chain
+    chain: ArchivedItems
     output: list[Item] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -76,7 +76,7 @@ def resumed_at(digest: bytes) -> History:
     return history
 
 
-def cursor_position(store: Store, chain: Chain, checkpoint: Checkpoint) -> int:
+def cursor_position(store: Store, chain: ArchivedItems, checkpoint: Checkpoint) -> int:
     if (position := chain.find(checkpoint, checkpoint.cursor)) is not None:
         return position
     # A cursor that is past its fold lies where the last step ended, in the request that installed it.
@@ -96,11 +96,11 @@ def stored_item(raw: bytes) -> Item:
     return items_in(b"[%b]" % raw)[0] if raw.startswith(b"[") else Item(raw)
 
 
-def read_chain(store: Store, segment_id: str) -> Chain:
+def read_chain(store: Store, segment_id: str) -> ArchivedItems:
     segments = store.segments(segment_id)
     if segments is None:
         raise _damaged()
-    chain = Chain()
+    chain = ArchivedItems()
     try:
         for segment in segments:
             text = segment.items.decode()
@@ -113,9 +113,9 @@ def read_chain(store: Store, segment_id: str) -> Chain:
 
 
 def read_archive(store: Store, conversation: Conversation) -> Archive:
-    checkpoint = store.checkpoint(conversation.window)
+    checkpoint = store.checkpoint(conversation.checkpoint)
     fields = _turn_context(checkpoint) | {"model": jsonio.dumps(conversation.model)}
-    archive = Archive(checkpoint, fields, items_in(fields.pop("preamble", b"")), Chain())
+    archive = Archive(checkpoint, fields, items_in(fields.pop("preamble", b"")), ArchivedItems())
     link = queries.latest_link(store.database, conversation.id)
     own = queries.latest_segment(store.database, conversation.id)
     if link and (not own or own.id == link.segment or own.created_at <= link.created_at):
@@ -138,7 +138,7 @@ def read_archive(store: Store, conversation: Conversation) -> Archive:
     return archive
 
 
-def _inherited(store: Store, checkpoint: Checkpoint, conversation: Conversation) -> Chain:
+def _inherited(store: Store, checkpoint: Checkpoint, conversation: Conversation) -> ArchivedItems:
     chain = read_chain(store, checkpoint.segment)
     if checkpoint.conversation != conversation.id:  # a fork is known to share only what leads up to the anchor
         del chain.raw[chain.find(checkpoint, checkpoint.anchor) or cursor_position(store, chain, checkpoint) :]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from foldline.console.wording import amount
-from foldline.store.queries import Step
+from foldline.store.queries import TurnSize
 from foldline.store.records import Event
 
 WIDTH, HEIGHT = 1120, 320
@@ -35,7 +35,7 @@ class Chart:
     last_limit: int
 
 
-def chart(steps: list[Step], events: list[Event], until: int) -> Chart:
+def chart(steps: list[TurnSize], events: list[Event], until: int) -> Chart:
     """Of the stretch that ends at turn `until`, or the nearest whole one."""
     stop = min(max(until, TURNS), len(steps))
     turns = range(max(stop - TURNS, 0), stop)
@@ -94,13 +94,13 @@ class _Scale:
         return "".join(f"M{x} {self.y(limit)}H{end}" for (x, limit), end in spans if 0 < limit <= self.tokens)
 
 
-def _marks(steps: list[Step], events: list[Event], scale: _Scale) -> list[tuple[float, Event]]:
+def _marks(steps: list[TurnSize], events: list[Event], scale: _Scale) -> list[tuple[float, Event]]:
     """Each compaction at the first turn that it shaped, leaving out those that would overlap."""
-    first_use = {step.window: index for index, step in reversed(list(enumerate(steps))) if step.window}
+    first_use = {step.checkpoint: index for index, step in reversed(list(enumerate(steps))) if step.checkpoint}
     marks: list[tuple[float, Event]] = []
     for event in events:
         by_time = min(bisect_left(steps, event.at, key=lambda step: step.at), len(steps) - 1)
-        index = first_use.get(event.window, by_time)
+        index = first_use.get(event.checkpoint, by_time)
         clear = not marks or abs(scale.x(index) - marks[-1][0]) >= _MARK_SPACING
         if event.status != "stopped" and index in scale.turns and clear:
             marks.append((scale.x(index), event))

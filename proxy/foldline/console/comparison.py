@@ -20,7 +20,7 @@ class Entry:
 
 @dataclass(slots=True)
 class Comparison:
-    window: queries.Window
+    checkpoint: queries.CheckpointInfo
     before: list[Entry]
     after: list[Entry]
     notes: list[str]
@@ -31,16 +31,16 @@ class Comparison:
 
 
 def compare(store: Store, checkpoint: Checkpoint) -> Comparison:
-    window, replacement = queries.window_of(checkpoint), items_in(checkpoint.replacement)
+    info, replacement = queries.info_of(checkpoint), items_in(checkpoint.replacement)
     if not checkpoint.segment:
         note = f"Its {checkpoint.folded_items:,} folded items were not archived, so only the replacement can be shown."
-        return Comparison(window, [], [Entry(item, "written") for item in replacement], [note])
+        return Comparison(info, [], [Entry(item, "written") for item in replacement], [note])
     chain, previous = read_chain(store, checkpoint.segment), store.checkpoint(checkpoint.previous)
     earlier, start = (items_in(previous.replacement), cursor_position(store, chain, previous)) if previous else ([], 0)
     before = [Entry(item, "folded") for item in (*earlier, *chain.items(start))]
     after = [Entry(item, "written") for item in (*replacement, *chain.items(cursor_position(store, chain, checkpoint)))]
     _pair_up(before, after)
-    return Comparison(window, before, after, [REDACTED] * chain.redacted)
+    return Comparison(info, before, after, [REDACTED] * chain.redacted)
 
 
 def _pair_up(before: list[Entry], after: list[Entry]) -> None:

@@ -21,10 +21,10 @@ def conversation(store: Store, name: str) -> Conversation:
 
 def checkpoint(store: Store, name: str) -> Checkpoint:
     """By the start of its id, or the latest of a conversation."""
-    windows = queries.ids_starting(store.database, "checkpoints", name.strip().lower(), _SHOWN + 1)
-    id = _only(windows + _conversations(store, name), "checkpoint or conversation", name)
+    checkpoints = queries.ids_starting(store.database, "checkpoints", name.strip().lower(), _SHOWN + 1)
+    id = _only(checkpoints + _conversations(store, name), "checkpoint or conversation", name)
     if owner := store.conversation(id):
-        id = next((window.id for window in reversed(queries.windows(store.database, id))), owner.window)
+        id = next((checkpoint.id for checkpoint in reversed(queries.checkpoints(store.database, id))), owner.checkpoint)
     if found := store.checkpoint(id):
         return found
     raise ConfigError("that conversation has no checkpoint, so nothing has been folded")

@@ -12,7 +12,7 @@ class Overview:
     shadow: bool
     lineage: list[tuple[int, Conversation]]
     events: list[Event]
-    windows: dict[str, queries.Window]
+    checkpoints: dict[str, queries.CheckpointInfo]
     calls: list[Turn]  # the latest
 
 
@@ -23,6 +23,6 @@ def overview(store: Store, conversation: Conversation, calls: int) -> Overview:
         bool(queries.in_shadow(database, [conversation])),
         queries.lineage(database, conversation.root),
         queries.events(database, id),
-        {window.id: window for window in queries.windows(database, id)},
+        {checkpoint.id: checkpoint for checkpoint in queries.checkpoints(database, id)},
         queries.latest_turns(database, id, calls),
     )

@@ -75,12 +75,12 @@ def history(store: Store, id: str, query: Query) -> str:
 
 def checkpoint(store: Store, id: str, query: Query) -> str:
     comparison = compare(store, lookup.checkpoint(store, id))
-    window = comparison.window
-    following = [each.id for each in queries.windows(store.database, window.conversation) if each.previous == window.id]
+    info = comparison.checkpoint
+    following = [each.id for each in queries.checkpoints(store.database, info.conversation) if each.previous == info.id]
     return render(
         "checkpoint",
         comparison=comparison,
-        window=window,
+        checkpoint=info,
         following=following,
         before=_page(comparison.before, query.get("before"), _ITEMS),
         after=_page(comparison.after, query.get("after"), _ITEMS),

@@ -10,16 +10,20 @@ from foldline.console.overview import Overview
 from foldline.console.terminal import Cell
 from foldline.console.wording import amount, counted, moment, one_line
 from foldline.store import queries
-from foldline.store.queries import Grouping, Usage, net_saved
-from foldline.store.records import Conversation
+from foldline.store.queries import Grouping, UsageTotals, net_saved
+from foldline.store.records import Conversation, Event, Turn, public_name
 
 _LISTED = 20  # compactions or forks, of which --json has all
 _RUN_ENDS = 3  # items shown at each end of a run with one fate
 _FATES = {"kept": "", "cut": "yellow", "folded": "red", "written": "green"}
 
 
-def totals_json(totals: Conversation | Usage) -> Json:
-    return asdict(totals) | {"net_saved_tokens": net_saved(totals)}
+def record_json(record: Conversation | UsageTotals | Event | Turn) -> Json:
+    return {public_name(name): value for name, value in asdict(record).items()}
+
+
+def totals_json(totals: Conversation | UsageTotals) -> Json:
+    return record_json(totals) | {"net_saved_tokens": net_saved(totals)}
 
 
 def conversation_json(conversation: Conversation, shadow: bool) -> Json:
@@ -29,9 +33,9 @@ def conversation_json(conversation: Conversation, shadow: bool) -> Json:
 def overview_json(overview: Overview) -> Json:
     return conversation_json(overview.conversation, overview.shadow) | {
         "lineage": [{"id": member.id, "parent": member.parent} for _, member in overview.lineage],
-        "events": overview.events,
-        "checkpoints": list(overview.windows.values()),
-        "calls": overview.calls,
+        "events": list(map(record_json, overview.events)),
+        "checkpoints": list(overview.checkpoints.values()),
+        "calls": list(map(record_json, overview.calls)),
     }
 
 
@@ -45,7 +49,7 @@ def comparison_json(comparison: Comparison) -> Json:
         }
 
     sides = {"before": [*map(described, comparison.before)], "after": [*map(described, comparison.after)]}
-    return asdict(comparison.window) | {"notes": comparison.notes} | sides
+    return asdict(comparison.checkpoint) | {"notes": comparison.notes} | sides
 
 
 def print_conversations(conversations: list[Conversation], shadow: set[str]) -> None:
@@ -96,16 +100,16 @@ def print_overview(overview: Overview) -> None:
 
 
 def print_comparison(comparison: Comparison, *, full: bool) -> None:
-    window = comparison.window
-    terminal.say(f"Checkpoint {window.id}", "bold")
+    info = comparison.checkpoint
+    terminal.say(f"Checkpoint {info.id}", "bold")
     terminal.facts(
         {
-            "Conversation": window.conversation,
-            "Previous": window.previous,
-            "Made": f"{moment(window.created_at)} UTC by {window.implementation}",
-            "Cause": wording.cause(window),
-            "Policy": window.policy,
-            "Tokens": f"{window.tokens_before:,} before, {window.tokens_after:,} after",
+            "Conversation": info.conversation,
+            "Previous": info.previous,
+            "Made": f"{moment(info.created_at)} UTC by {info.implementation}",
+            "Cause": wording.cause(info),
+            "Policy": info.policy,
+            "Tokens": f"{info.tokens_before:,} before, {info.tokens_after:,} after",
         }
     )
     for text in comparison.notes:
@@ -116,8 +120,8 @@ def print_comparison(comparison: Comparison, *, full: bool) -> None:
             (_print_whole if full else _print_brief)(entries)
 
 
-def print_usage(parts: list[Usage], by: Grouping) -> None:
-    def row(name: str, part: Usage) -> list[Cell]:
+def print_usage(parts: list[UsageTotals], by: Grouping) -> None:
+    def row(name: str, part: UsageTotals) -> list[Cell]:
         counts = part.turns, part.input_tokens, part.cached_tokens, part.output_tokens, part.own_tokens, net_saved(part)
         return [
             name,
@@ -136,7 +140,7 @@ def _print_events(overview: Overview) -> None:
     terminal.heading("Compactions" + _part_of("latest", len(overview.events)))
     rows: list[list[Cell]] = [
         [
-            (event.window, "cyan"),
+            (event.checkpoint, "cyan"),
             moment(event.at)[5:],
             event.status,
             event.implementation,

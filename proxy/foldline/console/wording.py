@@ -4,7 +4,7 @@ import re
 import time
 
 from foldline.formats.items import Item, Kind
-from foldline.store.queries import Usage, Window, net_saved
+from foldline.store.queries import CheckpointInfo, UsageTotals, net_saved
 from foldline.store.records import Conversation, Event
 
 # Control codes, the marks that reorder text, and lone surrogates. Tabs and line feeds are harmless.
@@ -38,7 +38,7 @@ def share(part: float, whole: float) -> str:
     return f"{int(100 * part / whole)}%" if whole > 0 else "-"
 
 
-def saved_share(totals: Usage | Conversation, *, shadow: bool = False) -> str:
+def saved_share(totals: UsageTotals | Conversation, *, shadow: bool = False) -> str:
     """Of the input that would have been billed with no compaction, which in shadow mode is what was billed."""
     return share(net_saved(totals), totals.input_tokens + (0 if shadow else totals.saved_tokens))
 
@@ -63,7 +63,7 @@ def account(id: str, name: str) -> str:
     return name if name not in ("", id) else id[:8]
 
 
-def cause(compaction: Event | Window) -> str:
+def cause(compaction: Event | CheckpointInfo) -> str:
     return ", ".join(filter(None, (compaction.trigger, compaction.reason, compaction.phase))).replace("_", " ")
 
 

@@ -184,9 +184,9 @@ def _stored_windows(
 def _restore_reading(s: Situation) -> None:
     """After a restart, or a step served elsewhere, the stored turn says what the upstream last counted."""
     turn = s.trail.stored_turn
-    if turn and not turn.shadow and turn.window == s.view.window_id and (at := s.history.position(turn.digest)):
+    if turn and not turn.shadow and turn.checkpoint == s.view.window_id and (at := s.history.position(turn.digest)):
         then = s.estimate - total_tokens(s.view.between(max(at, s.view.cursor)))
-        reading = Reading(turn.window, turn.model, then, turn.sent_tokens)
+        reading = Reading(turn.checkpoint, turn.model, then, turn.sent_tokens)
         if reading.credible:
             s.trail.reading = reading
             s.services.limits.accepted(s.tenant, turn.model, reading.reported, reading)

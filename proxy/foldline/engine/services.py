@@ -19,7 +19,7 @@ from foldline.state.conversations import Trails
 from foldline.state.limits import Limits
 from foldline.state.ports import Caller
 from foldline.store.async_store import Ledger
-from foldline.store.records import Order
+from foldline.store.records import OperatorCommand
 from foldline.upstream.client import Upstream
 
 
@@ -35,7 +35,7 @@ class Services:
     chains: Chains
     held: HeldConversations
     afterwards: Afterwards = field(default_factory=Afterwards)
-    orders: dict[str, Order] = field(default_factory=dict)  # by conversation
+    orders: dict[str, OperatorCommand] = field(default_factory=dict)  # by conversation
     # Accounts whose credential the upstream has accepted.
     accepted: TTLCache[str, bool] = field(default_factory=lambda: TTLCache(65_536, 3_600))
     # By account: the kinds of compaction that the upstream turned out not to have.
@@ -55,4 +55,4 @@ class Services:
 
     def settings_for(self, caller: Caller, account: str, model: str) -> Resolved:
         client = caller.seen.get("user-agent", "")
-        return self.policies.current.resolve(policy.Caller(model, account, client, caller.seen))
+        return self.policies.current.resolve(policy.RequestFacts(model, account, client, caller.seen))

@@ -15,7 +15,7 @@ _URL_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
 
 
 @dataclass(frozen=True)
-class Client:
+class LaunchedClient:
     command: list[str]
     upstream: str
     codex: Codex | None = None
@@ -31,9 +31,9 @@ class Client:
         return {} if self.codex else dict.fromkeys(_URL_VARIABLES, url)
 
 
-def client_of(command: list[str], environment: Mapping[str, str], upstream: str | None) -> Client:
+def client_of(command: list[str], environment: Mapping[str, str], upstream: str | None) -> LaunchedClient:
     codex = Codex(command, environment) if Path(command[0]).stem == "codex" else None
-    return Client(command, upstream or (codex and codex.upstream()) or _inherited(environment), codex)
+    return LaunchedClient(command, upstream or (codex and codex.upstream()) or _inherited(environment), codex)
 
 
 def _inherited(environment: Mapping[str, str]) -> str:

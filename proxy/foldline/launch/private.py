@@ -8,8 +8,8 @@ from pathlib import Path
 
 from foldline import logs
 from foldline.errors import ConfigError
-from foldline.launch import account, child
-from foldline.launch.clients import Client
+from foldline.launch import child, summary
+from foldline.launch.clients import LaunchedClient
 from foldline.server import process
 from foldline.server.app import Options, serving
 
@@ -25,7 +25,7 @@ def logging_to(path: Path | None, level: str) -> Iterator[None]:
         yield
 
 
-def run_behind(client: Client, options: Options, *, intercept: bool, quiet: bool) -> int:
+def run_behind(client: LaunchedClient, options: Options, *, intercept: bool, quiet: bool) -> int:
     """The command's status, once the proxy has written its counts."""
     try:
         status = process.run(_run(client, options, intercept))
@@ -33,17 +33,17 @@ def run_behind(client: Client, options: Options, *, intercept: bool, quiet: bool
         _say([str(error)])
         return error.status
     if not quiet:
-        _say(account.closing_lines(intercepted=intercept))
+        _say(summary.closing_lines(intercepted=intercept))
     return status
 
 
-async def _run(client: Client, options: Options, intercept: bool) -> int:
+async def _run(client: LaunchedClient, options: Options, intercept: bool) -> int:
     async with _door(client, options, intercept) as (url, variables):
         return await child.run(client.command_for(url, options.window), variables)
 
 
 @asynccontextmanager
-async def _door(client: Client, options: Options, intercept: bool) -> AsyncIterator[tuple[str, dict[str, str]]]:
+async def _door(client: LaunchedClient, options: Options, intercept: bool) -> AsyncIterator[tuple[str, dict[str, str]]]:
     """The base URL that the command should use, and the variables that it needs."""
     if intercept:
         from foldline.server.intercept.proxy import intercepting

@@ -6,7 +6,7 @@ keeps up with it, and `policy` picks the settings for a caller.
 
 from foldline.policy.catalogue import known_model
 from foldline.policy.loading import load_policy
-from foldline.policy.policy import Caller, Policy, Resolved
+from foldline.policy.policy import Policy, RequestFacts, Resolved
 from foldline.policy.presets import PRESETS
 from foldline.policy.settings import Budgets, Hook, ModelLimits, Quota, Settings
 from foldline.policy.source import PolicySource
@@ -14,12 +14,12 @@ from foldline.policy.source import PolicySource
 __all__ = [
     "PRESETS",
     "Budgets",
-    "Caller",
     "Hook",
     "ModelLimits",
     "Policy",
     "PolicySource",
     "Quota",
+    "RequestFacts",
     "Resolved",
     "Settings",
     "known_model",

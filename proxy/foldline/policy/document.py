@@ -49,7 +49,7 @@ AccountIds = Annotated[tuple[Annotated[str, AfterValidator(_account_id)], ...], 
 Globs = Annotated[tuple[Text, ...], one_or_many(str)]
 
 
-class Match(Table):
+class RuleMatch(Table):
     """Which requests a rule is for. Every condition must hold. Each is a glob or a list of globs, in any case."""
 
     model: Globs = Field(default=(), description="The request's model.")
@@ -69,11 +69,11 @@ class Rule(Settings):
     """Settings for some requests. Besides these keys, a rule takes every key of `[defaults]`."""
 
     name: Name = Field(description="Shown by `explain`, and recorded in each checkpoint.")
-    match: Match = Field(description="At least one condition.")
+    match: RuleMatch = Field(description="At least one condition.")
 
     @field_validator("match")
     @classmethod
-    def _has_a_condition(cls, match: Match) -> Match:
+    def _has_a_condition(cls, match: RuleMatch) -> RuleMatch:
         if not match.model_fields_set:
             raise ValueError("needs a model, account, client or header; settings for everyone go in [defaults]")
         return match

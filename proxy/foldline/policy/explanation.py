@@ -7,7 +7,7 @@ from typing import Any
 from foldline.errors import ApiError, ConfigError
 from foldline.policy.catalogue import known_model
 from foldline.policy.document import ACCOUNT_ID
-from foldline.policy.policy import Caller, Policy
+from foldline.policy.policy import Policy, RequestFacts
 from foldline.policy.settings import Settings
 from foldline.policy.table import flattened, one_line, unknown
 
@@ -35,7 +35,7 @@ def describe(policy: Policy, model: str, account: str, headers: Mapping[str, str
     }
 
 
-def _caller(policy: Policy, model: str, account: str, headers: Mapping[str, str]) -> Caller:
+def _caller(policy: Policy, model: str, account: str, headers: Mapping[str, str]) -> RequestFacts:
     named = {name.lower(): ids[0] for name, ids in policy.document.accounts.items() if ids}
     if not account or ACCOUNT_ID.fullmatch(account):
         account = account.lower()
@@ -46,7 +46,7 @@ def _caller(policy: Policy, model: str, account: str, headers: Mapping[str, str]
     else:
         cause = unknown("account", account, policy.document.accounts) if named else "the policy names no accounts"
         raise ConfigError(f"--account: {cause} (an id of 16 hex digits also works)")
-    return Caller(model, account, headers.get("user-agent", ""), headers)
+    return RequestFacts(model, account, headers.get("user-agent", ""), headers)
 
 
 def as_text(facts: Facts) -> str:

@@ -15,7 +15,7 @@ _FEW_WAYS = 4 * _SHORT
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
+class PatternMatch:
     """Where a pattern matched."""
 
     _start: int
@@ -47,10 +47,10 @@ class Pattern:
         if self._python.match(""):
             raise ValueError("matches empty text, so it would match everywhere")
 
-    def match(self, text: str) -> Match | None:
+    def match(self, text: str) -> PatternMatch | None:
         return next(self._matches(text, anchored=True), None)
 
-    def finditer(self, text: str) -> Iterator[Match]:
+    def finditer(self, text: str) -> Iterator[PatternMatch]:
         return self._matches(text, anchored=False)
 
     def sub(self, replacement: str, text: str) -> str:
@@ -63,12 +63,12 @@ class Pattern:
             done = match.end()
         return "".join([*pieces, text[done:]])
 
-    def _matches(self, text: str, *, anchored: bool) -> Iterator[Match]:
+    def _matches(self, text: str, *, anchored: bool) -> Iterator[PatternMatch]:
         spans = self._translation.spans(text, anchored=anchored) if len(text) > self._short else None
         if spans is None:
             found = [self._python.match(text)] if anchored else self._python.finditer(text)
             spans = (match.span() for match in found if match)
-        return (Match(*span) for span in spans)
+        return (PatternMatch(*span) for span in spans)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Pattern) and other.pattern == self.pattern

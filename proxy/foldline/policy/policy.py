@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from foldline.codec.jsonio import dumps, printable
 from foldline.policy import adjustments
-from foldline.policy.document import Document, Match
+from foldline.policy.document import Document, RuleMatch
 from foldline.policy.settings import ModelLimits, Quota, Settings
 from foldline.policy.table import one_line
 
@@ -21,7 +21,7 @@ _LONGEST_CACHED_MODEL = 256  # the server bounds headers, but a model's name is 
 
 
 @dataclass(frozen=True, slots=True)
-class Caller:
+class RequestFacts:
     model: str
     account: str
     client: str
@@ -51,7 +51,7 @@ def _any_of(globs: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, globs)), re.IGNORECASE)
 
 
-def _conditions(match: Match) -> list[Condition]:
+def _conditions(match: RuleMatch) -> list[Condition]:
     wanted = {"model": match.model, "account": match.account, "client": match.client}
     wanted |= {f"header {name}": globs for name, globs in match.header.items()}
     return [Condition(subject, globs, _any_of(globs)) for subject, globs in wanted.items() if globs]
@@ -85,7 +85,7 @@ class Policy:
         self.headers = tuple({adjustments.HEADER, self.account_header or adjustments.HEADER, *matched})
         self._remembered = lru_cache(_CACHED_CALLERS)(self._resolve)
 
-    def resolve(self, caller: Caller) -> Resolved:
+    def resolve(self, caller: RequestFacts) -> Resolved:
         """Raises ApiError if the client's adjustments make no sense."""
         resolve = self._remembered if len(caller.model) <= _LONGEST_CACHED_MODEL else self._resolve
         return resolve(caller.model, caller.account, caller.client, *map(caller.headers.get, self.headers))
@@ -93,7 +93,7 @@ class Policy:
     def limits(self, model: str) -> ModelLimits | None:
         return next((limits for pattern, limits in self._models if pattern.match(model)), None)
 
-    def mismatches(self, caller: Caller) -> dict[str, list[str]]:
+    def mismatches(self, caller: RequestFacts) -> dict[str, list[str]]:
         """For each rule, why it doesn't match: nothing, if it does."""
         subjects = self._subjects(caller)
 
@@ -110,7 +110,7 @@ class Policy:
         rules = tuple(rule.model_copy(update=inert) for rule in self.document.rules)
         return Policy(self.name, self.document.model_copy(update={"defaults": defaults, "rules": rules}))
 
-    def _subjects(self, caller: Caller) -> Subjects:
+    def _subjects(self, caller: RequestFacts) -> Subjects:
         from_gateway = caller.headers.get(self.account_header) if self.account_header else None
         name = printable(from_gateway) if from_gateway else self._names.get(caller.account, caller.account)
         headers = {f"header {header}": (value,) for header, value in caller.headers.items()}
@@ -118,7 +118,7 @@ class Policy:
 
     def _resolve(self, model: str, account: str, client: str, *values: str | None) -> Resolved:
         headers = {name: value for name, value in zip(self.headers, values, strict=True) if value is not None}
-        subjects = self._subjects(Caller(model, account, client, headers))
+        subjects = self._subjects(RequestFacts(model, account, client, headers))
         rule = next((rule for rule, conditions in self._rules if not any(_unmet(conditions, subjects))), None)
         granted = self.document.defaults.under(rule) if rule else self.document.defaults
         settings, ignored = adjustments.adjust(granted, headers.get(adjustments.HEADER, ""))

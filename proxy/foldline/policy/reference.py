@@ -33,11 +33,9 @@ _NO_REAL_LIMIT = 10**9
 
 
 def schema() -> Schema:
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **Document.model_json_schema(),
-        "title": "Policy",
-    }
+    # The published schema names this table after its key, `match`, not after its class.
+    tables = json.loads(json.dumps(Document.model_json_schema()).replace("RuleMatch", "Match"))
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **tables, "title": "Policy"}
 
 
 def markdown() -> str:

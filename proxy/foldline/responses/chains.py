@@ -160,7 +160,9 @@ class Chains:
         if before is None:
             return None
         output, owed = decode_stored(link.output), decode_items(link.owed)
-        chain = Chain(self._seals, before, output, link.upstream_id, link.window, owed, conversation=link.conversation)
+        chain = Chain(
+            self._seals, before, output, link.upstream_id, link.checkpoint, owed, conversation=link.conversation
+        )
         return replace(chain, partial=notes.partial, may_return=notes.may_return)
 
     async def completed(self, caller: Caller, account: str, chain: Chain) -> Chain:

@@ -90,7 +90,7 @@ async def _records(s: Situation, shown_id: str, chain: Chain, notes: LinkNotes) 
         root=owner.root,
         created_at=time.time(),
         upstream_id=chain.upstream_id,
-        window=chain.window,
+        checkpoint=chain.window,
         segment=segment,
         preamble=s.redact.stored(preamble),
         output=s.redact.stored(output),

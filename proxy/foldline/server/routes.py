@@ -146,7 +146,7 @@ class Api:
                 root = await ledger.change(ledger.store.delete_response, account, parts[1])
                 roots = None if root is None else [root]
             else:
-                roots = await ledger.change(ledger.store.delete_held, account, parts[1])
+                roots = await ledger.change(ledger.store.delete_upstream_conversation, account, parts[1])
             services.held.drop(account, parts[1])
             services.chains.drop(account, parts[1])
             if roots is None:

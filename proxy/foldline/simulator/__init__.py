@@ -7,13 +7,4 @@ It shares only the tokenizer and the JSON codec with the proxy, so that it judge
     shapes     items, as a model or a client writes them
     events     a response and its stream
     server     the HTTP server and its log of calls
-
-and what runs the real proxy against it:
-
-    rig        the proxy in this process, with a throwaway store, and a client
-    workspace  the demo's project and its tools
-    story      the demo's scripted model
-    demo       the demo's agent and its report
-    replay     a transcript under one policy, and the bill
-    comparison the bills side by side
 """

@@ -35,13 +35,13 @@ class Refusal(Exception):
         self.error: Json = {"message": message, "type": "invalid_request_error", "param": param, "code": code, **fields}
 
 
-class Overflow(Refusal):
+class OverflowRefusal(Refusal):
     """The input is larger than the model's window."""
 
 
-def overflow() -> Overflow:
+def overflow() -> OverflowRefusal:
     message = "Your input exceeds the context window of this model. Please adjust your input and try again."
-    return Overflow(message, code="context_length_exceeded")
+    return OverflowRefusal(message, code="context_length_exceeded")
 
 
 def not_stored(item_id: object) -> Refusal:

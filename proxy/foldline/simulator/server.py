@@ -25,7 +25,7 @@ _NOT_FOR_COMPACT = frozenset({"stream", "store", "include", "tool_choice", "conv
 
 
 @dataclass(eq=False, repr=False)
-class Call:
+class SimulatedCall:
     """One request, and what came of it."""
 
     request: web.Request
@@ -40,7 +40,7 @@ class Call:
     cancelled: bool = False
 
     def __repr__(self) -> str:
-        return f"Call({self.purpose}, {self.request.path}, {self.tokens} tokens, refusal={self.refusal!r})"
+        return f"SimulatedCall({self.purpose}, {self.request.path}, {self.tokens} tokens, refusal={self.refusal!r})"
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -65,7 +65,7 @@ class Call:
 
 
 Output = str | Json | list[Json]  # a text stands for one assistant message
-Script = Callable[[Call], Output | Awaitable[Output]]
+Script = Callable[[SimulatedCall], Output | Awaitable[Output]]
 
 
 def json_answer(value: object, status: int = 200) -> web.Response:
@@ -81,7 +81,7 @@ class Simulator:
 
     def __init__(self, script: Script, summarise: Script, window: int | None = None) -> None:
         self.script, self.summarise, self.window = script, summarise, window
-        self.calls: list[Call] = []
+        self.calls: list[SimulatedCall] = []
         self.meter = Meter()
         self.tls: ssl.SSLContext | None = None
 
@@ -107,11 +107,11 @@ class Simulator:
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
         raw = await request.read()
-        call = Call(request, raw, jsonio.load_object(raw), request.headers.get("x-foldline-purpose", "turn"))
+        call = SimulatedCall(request, raw, jsonio.load_object(raw), request.headers.get("x-foldline-purpose", "turn"))
         self.calls.append(call)
         return await self.answer(call)
 
-    async def answer(self, call: Call) -> web.StreamResponse:
+    async def answer(self, call: SimulatedCall) -> web.StreamResponse:
         try:
             if call.request.path.endswith("/compact"):
                 self._compact(call)
@@ -127,7 +127,7 @@ class Simulator:
             raise
         return refusal_answer(call.refusal) if call.refusal else json_answer(call.response)
 
-    def _compact(self, call: Call) -> None:
+    def _compact(self, call: SimulatedCall) -> None:
         if unknown := sorted(call.body.keys() & _NOT_FOR_COMPACT):
             raise Refusal(f"Unknown parameter: '{unknown[0]}'.", code="unknown_parameter", param=unknown[0])
         self.admit(call)
@@ -139,7 +139,7 @@ class Simulator:
             "usage": events.usage(call.tokens, call.cached, item_tokens(made), 0),
         }
 
-    async def _stream(self, call: Call) -> web.StreamResponse:
+    async def _stream(self, call: SimulatedCall) -> web.StreamResponse:
         stream = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
         numbers = itertools.count()
         try:
@@ -150,7 +150,7 @@ class Simulator:
             call.cancelled = True
         return stream
 
-    async def run(self, call: Call) -> AsyncIterator[Json]:
+    async def run(self, call: SimulatedCall) -> AsyncIterator[Json]:
         """The call's events. A request that isn't admitted raises its Refusal before the first."""
         self.admit(call)
         call.response = call.response or events.new_response(call.body)
@@ -169,7 +169,7 @@ class Simulator:
         self.complete(call, output)
         yield events.status_event("completed", call.response)
 
-    def admit(self, call: Call) -> None:
+    def admit(self, call: SimulatedCall) -> None:
         if not call.body:
             raise Refusal("We could not parse the JSON body of your request.", code="invalid_json", param=None)
         if not isinstance(call.body.get("model"), str):
@@ -178,24 +178,24 @@ class Simulator:
         self.fit(call)
         call.cached = min(self.meter.cached(call.key, call.body, call.items), call.tokens)
 
-    def context(self, call: Call) -> list[Json]:
+    def context(self, call: SimulatedCall) -> list[Json]:
         """What the model is given, once it is found valid."""
         return rules.check_items(own_input(call.body))
 
-    def fit(self, call: Call) -> None:
+    def fit(self, call: SimulatedCall) -> None:
         call.tokens = self.meter.tokens(call.body, call.items)
         if self.window and call.tokens > self.window:
             raise rules.overflow()
 
-    def compaction(self, call: Call) -> Json:
+    def compaction(self, call: SimulatedCall) -> Json:
         return shapes.compaction()
 
-    async def generate(self, call: Call) -> list[Json]:
+    async def generate(self, call: SimulatedCall) -> list[Json]:
         if call.items and call.items[-1].get("type") == "compaction_trigger":
             return [self.compaction(call)]
         return await scripted(self.summarise if call.purpose == "summary" else self.script, call)
 
-    def complete(self, call: Call, output: list[Json]) -> None:
+    def complete(self, call: SimulatedCall, output: list[Json]) -> None:
         sizes = [item_tokens(item) for item in output]
         reasoning = sum(size for size, item in zip(sizes, output, strict=True) if item["type"] == "reasoning")
         usage = events.usage(call.tokens, call.cached, sum(sizes), reasoning)
@@ -209,7 +209,7 @@ def own_input(body: Json) -> list[Json]:
     return [shapes.user(given)] if isinstance(given, str) else given
 
 
-async def scripted(script: Script, call: Call) -> list[Json]:
+async def scripted(script: Script, call: SimulatedCall) -> list[Json]:
     pending = script(call)
     output = await pending if inspect.isawaitable(pending) else pending
     if isinstance(output, str):

@@ -15,13 +15,13 @@ from foldline.policy import Quota
 from foldline.policy.values import Period
 from foldline.state.conversations import new_id
 from foldline.state.request import Situation
-from foldline.store.records import Conversation, Event, Turn
+from foldline.store.records import Conversation, Event, Turn, public_name
 
 log = structlog.get_logger()
 
 _LOGGED = (
     "conversation",
-    "window",
+    "checkpoint",
     "status",
     "trigger",
     "reason",
@@ -58,7 +58,7 @@ def conversation(s: Situation) -> Conversation:
         client=s.redact(seen.get("user-agent", ""))[:200],
         model=s.redact(s.envelope.model),
         head=s.trail.head or old.head,
-        window=s.view.window_id,
+        checkpoint=s.view.window_id,
         created_at=old.created_at,
         updated_at=now,
         expires_at=now + s.settings.retention_days * 86_400,
@@ -80,7 +80,7 @@ def turn(s: Situation, purpose: str, model: str, usage: Usage) -> Turn:
         payer=s.payer,
         purpose=purpose,
         model=s.redact(model),
-        window=s.view.window_id,
+        checkpoint=s.view.window_id,
         input_tokens=usage.input,
         cached_tokens=usage.cached,
         output_tokens=usage.output,
@@ -120,14 +120,14 @@ def event(
         tokens_before=tokens_before,
         tokens_after=tokens_after,
         duration_ms=round(seconds * 1000),
-        window=s.view.window_id,
+        checkpoint=s.view.window_id,
         policy=s.resolved.label,
         detail=detail,
     )
     metrics.COMPACTIONS.labels(status, cause.reason, implementation).inc()
     metrics.COMPACTION_SECONDS.observe(seconds)
-    log.info("compaction", **{name: getattr(record, name) for name in _LOGGED})
-    return replace(record, id=f"{record.window}-{status}") if status in ("installed", "shadow") else record
+    log.info("compaction", **{public_name(name): getattr(record, name) for name in _LOGGED})
+    return replace(record, id=f"{record.checkpoint}-{status}") if status in ("installed", "shadow") else record
 
 
 def has_quota(quota: Quota) -> bool:

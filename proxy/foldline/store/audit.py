@@ -5,9 +5,9 @@ from typing import Any
 
 from foldline.codec import jsonio
 from foldline.errors import StoreError
-from foldline.store.database import Database, Reader, Row
+from foldline.store.database import Database, Row, RowSource
 from foldline.store.records import LOST_SEGMENT
-from foldline.store.tables import DRAFTS, ORDERS, OWNED, Table
+from foldline.store.tables import DRAFTS, ORDERS, OWNED, RecordTable
 from foldline.store.writes import COMPACTED
 
 Progress = Callable[[int, int], None]  # records checked, of how many
@@ -46,7 +46,7 @@ def faults(database: Database, progress: Progress = lambda done, total: None) ->
         yield f"the check could not finish: {error}"
 
 
-def _content(reader: Reader, progress: Progress) -> Iterator[str]:
+def _content(reader: RowSource, progress: Progress) -> Iterator[str]:
     total = sum(reader.rows(f"SELECT COUNT(*) FROM {table.name}")[0][0] for table in _WITH_CONTENT)
     rows = ((table, row) for table in _WITH_CONTENT for row in _all_rows(reader, table))
     for done, (table, row) in enumerate(rows, 1):
@@ -55,7 +55,7 @@ def _content(reader: Reader, progress: Progress) -> Iterator[str]:
         progress(done, total)
 
 
-def _all_rows(reader: Reader, table: Table[Any]) -> Iterator[Row]:
+def _all_rows(reader: RowSource, table: RecordTable[Any]) -> Iterator[Row]:
     """Each with its checksum last."""
     key, where, last = table.key.split(", "), "TRUE", list[object]()
     select = f"SELECT {table.key}, {table.columns}, checksum FROM {table.name}"
@@ -64,7 +64,7 @@ def _all_rows(reader: Reader, table: Table[Any]) -> Iterator[Row]:
         where, last = f"({table.key}) > ({', '.join('?' * len(key))})", [*page[-1][: len(key)]]
 
 
-def _blob_fault(table: Table[Any], record: object, checksum: int) -> str:
+def _blob_fault(table: RecordTable[Any], record: object, checksum: int) -> str:
     blobs = {name: getattr(record, name) for name in table.blobs}
     if not table.is_sound(record, checksum):
         return "its content does not match its checksum"
@@ -77,7 +77,7 @@ def _blob_fault(table: Table[Any], record: object, checksum: int) -> str:
     return ""
 
 
-def _references(reader: Reader) -> Iterator[str]:
+def _references(reader: RowSource) -> Iterator[str]:
     owners = [(table.name, "conversation", "conversations") for table in OWNED if table not in (DRAFTS, ORDERS)]
     for table, column, target in _REFERENCES + owners:
         dangling = f"""SELECT {column}, COUNT(*) FROM {table} source WHERE {column} NOT IN ('', '{LOST_SEGMENT}')
@@ -86,7 +86,7 @@ def _references(reader: Reader) -> Iterator[str]:
             yield f"{target} {missing}: missing, but it is the {column} of {count} in {table}"
 
 
-def _totals(reader: Reader) -> Iterator[str]:
+def _totals(reader: RowSource) -> Iterator[str]:
     for column, recount in _TOTALS.items():
         actual = f"COALESCE((SELECT {recount}), 0)"
         for id, kept, found in reader.rows(

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _FIRST_BATCH, _LARGEST_BATCH = 32, 2_048
 
 
-class Reader(Protocol):
+class RowSource(Protocol):
     """A database, or a transaction in it."""
 
     def rows(self, sql: str, *values: object) -> list[Row]: ...

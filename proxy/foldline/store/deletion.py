@@ -7,10 +7,10 @@ from foldline.codec import jsonio
 from foldline.store import erasure, tombstones
 from foldline.store.database import Database, Transaction
 from foldline.store.records import LOST_SEGMENT
-from foldline.store.tables import CHECKPOINTS, DRAFTS, HELD, LINKS, OUTPUT_ITEMS, SEGMENTS, SPLICES
+from foldline.store.tables import CHECKPOINTS, DRAFTS, LINKS, OUTPUT_ITEMS, SEGMENTS, SPLICES, UPSTREAM_CONVERSATIONS
 
 _IN_LINEAGE = "conversation IN (SELECT id FROM conversations WHERE root = ?)"
-_EARLIER_WINDOW = """UPDATE conversations SET "window" = COALESCE(
+_EARLIER_CHECKPOINT = """UPDATE conversations SET "window" = COALESCE(
     (SELECT "window" FROM links WHERE conversation = conversations.id ORDER BY created_at DESC LIMIT 1), '')
     WHERE root = ? AND "window" = ?"""
 
@@ -21,14 +21,14 @@ def delete_response(database: Database, account: str, id: str) -> str:
         tombstones.lock_for_erasing(transaction, account)
         if not (found := transaction.rows(select, id, account)):
             return ""
-        conversation, root, segment, window = found[0]
+        conversation, root, segment, checkpoint = found[0]
         erasure.lock_lineage(transaction, root)
         exchanges = _exchanges_of(transaction, account, conversation, id)
         transaction.run("DELETE FROM output_items WHERE conversation = ? AND link = ?", conversation, id)
         transaction.run("DELETE FROM links WHERE id = ? AND account = ?", id, account)
         tombstones.add(transaction, id, account)
         if transaction.rows(f"SELECT 1 FROM links WHERE {_IN_LINEAGE} LIMIT 1", root):
-            needed = _prune(transaction, account, root, conversation, segment, window)
+            needed = _prune(transaction, account, root, conversation, segment, checkpoint)
             _prune_exchanges(transaction, root, segment, exchanges, followed=set(needed.values()))
         else:
             _empty(transaction, account, root)
@@ -36,10 +36,12 @@ def delete_response(database: Database, account: str, id: str) -> str:
     return str(root)
 
 
-def delete_held(database: Database, account: str, id: str) -> list[str]:
+def delete_upstream_conversation(database: Database, account: str, id: str) -> list[str]:
     with database.transaction() as transaction:
         tombstones.lock_for_erasing(transaction, account)
-        roots = sorted({tie.root for tie in HELD.select(transaction, "id = ? AND account = ?", id, account)})
+        roots = sorted(
+            {tie.root for tie in UPSTREAM_CONVERSATIONS.select(transaction, "id = ? AND account = ?", id, account)}
+        )
         for root in roots:
             erasure.lock_lineage(transaction, root)
             _empty(transaction, account, root)
@@ -67,7 +69,7 @@ def _exchanges_of(transaction: Transaction, account: str, conversation: str, lin
 
 
 def _prune(
-    transaction: Transaction, account: str, root: str, conversation: str, segment: str, window: str
+    transaction: Transaction, account: str, root: str, conversation: str, segment: str, checkpoint: str
 ) -> dict[str, str]:
     """Takes what a deleted response leaves among others. Returns the segments that those need, with their parents."""
     links = transaction.rows(f'SELECT conversation, segment, "window" FROM links WHERE {_IN_LINEAGE}', root)
@@ -85,9 +87,9 @@ def _prune(
     for id, owner, end in transaction.rows(
         f"SELECT id, conversation, segment FROM checkpoints WHERE {_IN_LINEAGE}", root
     ):
-        if id not in in_use and (end in doomed or owner in emptied or (id == window and not end)):
+        if id not in in_use and (end in doomed or owner in emptied or (id == checkpoint and not end)):
             transaction.run("DELETE FROM checkpoints WHERE id = ?", id)
-            transaction.run(_EARLIER_WINDOW, root, id)
+            transaction.run(_EARLIER_CHECKPOINT, root, id)
         elif end in doomed:
             transaction.run("UPDATE checkpoints SET segment = '' WHERE id = ?", id)
     erasure.detach_checkpoints(transaction, root)

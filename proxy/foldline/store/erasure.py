@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from foldline.store import tombstones
 from foldline.store.database import Database, Transaction
 from foldline.store.queries import with_forks
-from foldline.store.records import Conversation, Order
+from foldline.store.records import Conversation, OperatorCommand
 from foldline.store.tables import ORDERS
 
 DAY = 86_400
@@ -85,7 +85,7 @@ def announce(transaction: Transaction, action: str, root: str = "") -> None:
     now = time.time()
     outdated = "DELETE FROM orders WHERE action = ? AND (conversation = ? OR created_at < ?)"
     transaction.run(outdated, action, root, now - _NOTICE_SECONDS)
-    transaction.run(ORDERS.insert, *ORDERS.row(Order(secrets.token_hex(8), action, root, now)))
+    transaction.run(ORDERS.insert, *ORDERS.row(OperatorCommand(secrets.token_hex(8), action, root, now)))
 
 
 def lock_lineage(transaction: Transaction, root: str) -> dict[str, float]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
-from foldline.store.database import Reader
+from foldline.store.database import RowSource
 from foldline.store.records import LOST_SEGMENT, Checkpoint, Conversation, Event, Link, Segment, Turn
 from foldline.store.tables import CONVERSATIONS, EVENTS, LINKS, SEGMENTS, TURNS
 from foldline.store.writes import USAGE, hour_of
@@ -24,7 +24,7 @@ _GROUPS = {
 
 
 @dataclass(slots=True)
-class Usage:
+class UsageTotals:
     key: str = ""  # an account's id, a model, or days since the epoch
     name: str = ""
     turns: int = 0
@@ -37,7 +37,7 @@ class Usage:
 
 
 @dataclass(slots=True)
-class Window:
+class CheckpointInfo:
     """A checkpoint without its content."""
 
     id: str
@@ -54,38 +54,45 @@ class Window:
     tokens_after: int
 
 
-class Step(NamedTuple):
+class TurnSize(NamedTuple):
     at: float
     raw_tokens: int
     sent_tokens: int
     limit_tokens: int
-    window: str
+    checkpoint: str
 
 
-def net_saved(totals: Usage | Conversation) -> int:
+def net_saved(totals: UsageTotals | Conversation) -> int:
     return totals.saved_tokens - totals.own_tokens
 
 
-def ids_starting(reader: Reader, table: Literal["conversations", "checkpoints"], prefix: str, limit: int) -> list[str]:
+def ids_starting(
+    reader: RowSource, table: Literal["conversations", "checkpoints"], prefix: str, limit: int
+) -> list[str]:
     select = f"SELECT id FROM {table} WHERE {_PREFIX.format('id')} ORDER BY id LIMIT ?"
     return [id for (id,) in reader.rows(select, *_span(prefix), limit)]
 
 
-def ids_labelled(reader: Reader, label: str, limit: int) -> list[str]:
+def ids_labelled(reader: RowSource, label: str, limit: int) -> list[str]:
     return [id for (id,) in reader.rows("SELECT id FROM conversations WHERE label = ? LIMIT ?", label, limit)]
 
 
-def accounts(reader: Reader, name: str) -> list[str]:
-    """Those that policy calls `name`. Usage counts too, since it outlives an account's conversations."""
+def accounts(reader: RowSource, name: str) -> list[str]:
+    """Those that policy calls `name`. UsageTotals counts too, since it outlives an account's conversations."""
     return _accounts(reader, "account_name = ?", name) if name else []
 
 
-def accounts_starting(reader: Reader, prefix: str) -> list[str]:
+def accounts_starting(reader: RowSource, prefix: str) -> list[str]:
     return _accounts(reader, _PREFIX.format("account"), *_span(prefix)) if prefix else []
 
 
 def recent(
-    reader: Reader, limit: int, *, search: str = "", among: list[str] | None = None, before: Conversation | None = None
+    reader: RowSource,
+    limit: int,
+    *,
+    search: str = "",
+    among: list[str] | None = None,
+    before: Conversation | None = None,
 ) -> list[Conversation]:
     """The latest conversations, or those of the accounts `among`, that follow `before` in that order."""
     condition, bound = _of_accounts(reader, among)
@@ -101,18 +108,18 @@ def recent(
     return CONVERSATIONS.select(reader, where, *values, limit)
 
 
-def count_conversations(reader: Reader, among: list[str] | None = None) -> int:
+def count_conversations(reader: RowSource, among: list[str] | None = None) -> int:
     condition, values = _of_accounts(reader, among)
     return int(reader.rows(f"SELECT COUNT(*) FROM conversations WHERE {condition}", *values)[0][0])
 
 
-def in_shadow(reader: Reader, conversations: list[Conversation]) -> set[str]:
+def in_shadow(reader: RowSource, conversations: list[Conversation]) -> set[str]:
     """The ids of those whose latest turn was only observed, so that their savings are hypothetical."""
     latest = "SELECT shadow FROM turns WHERE conversation = ? AND purpose = 'turn' ORDER BY at DESC LIMIT 1"
     return {each.id for each in conversations if reader.rows(latest, each.id) == [(True,)]}
 
 
-def lineage(reader: Reader, root: str) -> list[tuple[int, Conversation]]:
+def lineage(reader: RowSource, root: str) -> list[tuple[int, Conversation]]:
     """Each member with its depth, every fork following its parent."""
     members = CONVERSATIONS.select(reader, "root = ? ORDER BY created_at DESC, id DESC", root)
     ids, forks = {member.id for member in members}, defaultdict(list)
@@ -126,7 +133,7 @@ def lineage(reader: Reader, root: str) -> list[tuple[int, Conversation]]:
     return tree
 
 
-def with_forks(reader: Reader, conversation: Conversation) -> list[str]:
+def with_forks(reader: RowSource, conversation: Conversation) -> list[str]:
     """Its id, and those of all that descend from it."""
     found = {conversation.id: None}
     for _, member in lineage(reader, conversation.root):
@@ -135,65 +142,67 @@ def with_forks(reader: Reader, conversation: Conversation) -> list[str]:
     return list(found)
 
 
-def steps(reader: Reader, conversation: str) -> list[Step]:
+def steps(reader: RowSource, conversation: str) -> list[TurnSize]:
     select = """SELECT at, raw_tokens, sent_tokens, limit_tokens, "window" FROM turns
         WHERE conversation = ? AND purpose = 'turn' ORDER BY at"""
-    return [Step(*row) for row in reader.rows(select, conversation)]
+    return [TurnSize(*row) for row in reader.rows(select, conversation)]
 
 
-def latest_turns(reader: Reader, conversation: str, limit: int) -> list[Turn]:
+def latest_turns(reader: RowSource, conversation: str, limit: int) -> list[Turn]:
     """Oldest first, Foldline's own calls included."""
     return TURNS.select(reader, "conversation = ? ORDER BY at DESC LIMIT ?", conversation, limit)[::-1]
 
 
-def turns_after(reader: Reader, conversation: str, digest: bytes, at: float) -> int:
+def turns_after(reader: RowSource, conversation: str, digest: bytes, at: float) -> int:
     """How many followed the turn with that digest or, if there is none, that time."""
     turns = "FROM turns WHERE conversation = ? AND purpose = 'turn'"
     select = f"SELECT COUNT(*) {turns} AND at > COALESCE((SELECT MAX(at) {turns} AND digest = ?), ?)"
     return int(reader.rows(select, conversation, conversation, digest, at)[0][0])
 
 
-def latest_link(reader: Reader, conversation: str) -> Link | None:
+def latest_link(reader: RowSource, conversation: str) -> Link | None:
     """Of those whose history was archived."""
     archived = "conversation = ? AND segment NOT IN ('', ?) ORDER BY created_at DESC"
     return LINKS.first(reader, archived, conversation, LOST_SEGMENT)
 
 
-def latest_segment(reader: Reader, conversation: str) -> Segment | None:
+def latest_segment(reader: RowSource, conversation: str) -> Segment | None:
     return SEGMENTS.first(reader, "conversation = ? ORDER BY created_at DESC", conversation)
 
 
-def events(reader: Reader, conversation: str) -> list[Event]:
+def events(reader: RowSource, conversation: str) -> list[Event]:
     return EVENTS.select(reader, "conversation = ? ORDER BY at, id", conversation)
 
 
-def windows(reader: Reader, conversation: str) -> list[Window]:
-    columns = ", ".join(f'"{field.name}"' for field in fields(Window))
+def checkpoints(reader: RowSource, conversation: str) -> list[CheckpointInfo]:
+    columns = ", ".join(f'"{field.name}"' for field in fields(CheckpointInfo))
     select = f"SELECT {columns} FROM checkpoints WHERE conversation = ? ORDER BY created_at, id"
-    return [Window(*row) for row in reader.rows(select, conversation)]
+    return [CheckpointInfo(*row) for row in reader.rows(select, conversation)]
 
 
-def window_of(checkpoint: Checkpoint) -> Window:
-    return Window(*[getattr(checkpoint, field.name) for field in fields(Window)])
+def info_of(checkpoint: Checkpoint) -> CheckpointInfo:
+    return CheckpointInfo(*[getattr(checkpoint, field.name) for field in fields(CheckpointInfo)])
 
 
-def usage(reader: Reader, by: Grouping, since: float, among: list[str] | None = None) -> list[Usage]:
+def usage(reader: RowSource, by: Grouping, since: float, among: list[str] | None = None) -> list[UsageTotals]:
     key, name = _GROUPS[by]
     condition, values = _of_accounts(reader, among)
     sums = ", ".join(f"SUM({column})" for column in USAGE)
     select = f"SELECT {key}, {name}, {sums} FROM usage WHERE hour >= ? AND {condition} GROUP BY 1 ORDER BY 1"
-    return [Usage(str(row[0]), row[1], *map(int, row[2:])) for row in reader.rows(select, hour_of(since), *values)]
+    return [
+        UsageTotals(str(row[0]), row[1], *map(int, row[2:])) for row in reader.rows(select, hour_of(since), *values)
+    ]
 
 
-def total(parts: list[Usage]) -> Usage:
-    return Usage("", "", *[sum(getattr(part, column) for part in parts) for column in USAGE])
+def total(parts: list[UsageTotals]) -> UsageTotals:
+    return UsageTotals("", "", *[sum(getattr(part, column) for part in parts) for column in USAGE])
 
 
-def _of_accounts(reader: Reader, among: list[str] | None) -> tuple[str, Sequence[object]]:
+def _of_accounts(reader: RowSource, among: list[str] | None) -> tuple[str, Sequence[object]]:
     return ("TRUE", ()) if among is None else reader.among("account", among)
 
 
-def _accounts(reader: Reader, where: str, *values: str) -> list[str]:
+def _accounts(reader: RowSource, where: str, *values: str) -> list[str]:
     select = f"SELECT account FROM conversations WHERE {where} UNION SELECT account FROM usage WHERE {where} ORDER BY 1"
     return [account for (account,) in reader.rows(select, *values, *values)]
 

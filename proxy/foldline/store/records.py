@@ -9,6 +9,11 @@ from dataclasses import dataclass
 LOST_SEGMENT = "lost"  # the segment of a link whose history had gone by the time that it was written
 
 
+def public_name(field: str) -> str:
+    """A field's name as a column and in JSON output, where a checkpoint's id is called `window`."""
+    return "window" if field == "checkpoint" else field
+
+
 @dataclass(slots=True)
 class Conversation:
     id: str
@@ -20,7 +25,7 @@ class Conversation:
     client: str = ""
     model: str = ""
     head: bytes = b""  # digest of its latest request
-    window: str = ""  # id of the checkpoint that its latest request used
+    checkpoint: str = ""  # id of the checkpoint that its latest request used
     created_at: float = 0
     updated_at: float = 0
     expires_at: float = 0
@@ -47,7 +52,7 @@ class Turn:
     purpose: str  # Foldline's own are "summary", "compact" and "recall"
     model: str
     digest: bytes = b""  # by which the next request finds this conversation; empty for own calls
-    window: str = ""
+    checkpoint: str = ""
     limit_tokens: int = 0  # 0 where unknown
     raw_tokens: int = 0  # the input as it would be with no compaction
     sent_tokens: int = 0  # the input as policy made it; in shadow mode, as it would have
@@ -62,7 +67,7 @@ class Turn:
 class Checkpoint:
     """A request that holds `anchor` is sent as: its leading instructions, `replacement`, its items past `cursor`."""
 
-    id: str  # the window id
+    id: str  # also called the window id in headers and JSON
     previous: str
     tenant: str
     account: str
@@ -107,7 +112,7 @@ class Event:
     tokens_before: int
     tokens_after: int
     duration_ms: int
-    window: str = ""
+    checkpoint: str = ""
     policy: str = ""
     detail: str = ""  # which rungs failed, and why; never content
 
@@ -137,7 +142,7 @@ class Link:
     root: str
     created_at: float
     upstream_id: str  # the response that really holds this context
-    window: str  # the checkpoint that the upstream's chain starts from
+    checkpoint: str  # the checkpoint that the upstream's chain starts from
     segment: str
     preamble: bytes
     output: bytes
@@ -186,7 +191,7 @@ class Draft:
 
 
 @dataclass(slots=True)
-class Order:
+class OperatorCommand:
     """An operator's word to the running proxies."""
 
     id: str
@@ -195,4 +200,4 @@ class Order:
     created_at: float
 
 
-Record = Conversation | Turn | Checkpoint | Event | Segment | Link | OutputItem | Splice | Draft | Order
+Record = Conversation | Turn | Checkpoint | Event | Segment | Link | OutputItem | Splice | Draft | OperatorCommand

@@ -13,7 +13,7 @@ import structlog
 
 from foldline.codec import jsonio
 from foldline.errors import StoreError
-from foldline.store.database import Database, Reader, Transaction
+from foldline.store.database import Database, RowSource, Transaction
 
 _FIRST = """
 CREATE TABLE foldline (version BIGINT, secret BLOB);
@@ -187,11 +187,11 @@ def _apply(transaction: Transaction, step: Step) -> bool:
     return False
 
 
-def _secret(reader: Reader) -> bytes:
+def _secret(reader: RowSource) -> bytes:
     return bytes(reader.rows("SELECT secret FROM foldline")[0][0])
 
 
-def _version(database: Database, reader: Reader) -> int:
+def _version(database: Database, reader: RowSource) -> int:
     tables = reader.rows(database.list_tables)
     if not tables:
         return 0

@@ -11,9 +11,9 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from foldline.errors import ConfigError, StoreError
-from foldline.store import deletion, erasure, late, schema, tombstones, writes
+from foldline.store import deletion, erasure, schema, stale_writes, tombstones, writes
 from foldline.store.database import Database, batches
-from foldline.store.records import Checkpoint, Conversation, Draft, Link, Order, Record, Segment, Splice, Turn
+from foldline.store.records import Checkpoint, Conversation, Draft, Link, OperatorCommand, Record, Segment, Splice, Turn
 from foldline.store.sqlite import Sqlite
 from foldline.store.tables import CHECKPOINTS, CONVERSATIONS, DRAFTS, LINKS, ORDERS, SEGMENTS, SPLICES, TURNS
 
@@ -87,9 +87,9 @@ class Store:
         """Deletes it with all content that no other response builds on. Returns its lineage's root, if it has one."""
         return deletion.delete_response(self.database, account, id)
 
-    def delete_held(self, account: str, upstream_conversation_id: str) -> list[str]:
+    def delete_upstream_conversation(self, account: str, upstream_conversation_id: str) -> list[str]:
         """Deletes all content of the lineages that are tied to it, and returns their roots."""
-        return deletion.delete_held(self.database, account, upstream_conversation_id)
+        return deletion.delete_upstream_conversation(self.database, account, upstream_conversation_id)
 
     def links_holding(self, account: str, item_ids: Iterable[str]) -> list[Link]:
         found = {}
@@ -109,7 +109,7 @@ class Store:
     def claim_draft(self, draft: Draft, digests: Sequence[bytes], now: float) -> Draft:
         """A live draft of the same recipe that serves this history, or else `draft`, which now holds the lease."""
         with self.database.transaction() as transaction:
-            if not late.without_erased(transaction, [draft])[0]:
+            if not stale_writes.without_erased(transaction, [draft])[0]:
                 return draft
             self.database.lock(transaction, draft.recipe)
             live = "SELECT fold FROM drafts WHERE recipe = ? AND expires_at > ?"
@@ -136,7 +136,7 @@ class Store:
         hour = writes.hour_of(since)
         return int(self.database.rows(select, payer or account, hour, account, hour)[0][0])
 
-    def orders(self) -> list[Order]:
+    def orders(self) -> list[OperatorCommand]:
         return ORDERS.select(self.database, "TRUE ORDER BY created_at, id")
 
     def take_order(self, id: str) -> bool:

@@ -7,32 +7,34 @@ from typing import Any, Generic, TypeVar
 
 import structlog
 
-from foldline.store.database import Reader, Row
+from foldline.store.database import Row, RowSource
 from foldline.store.records import (
     Checkpoint,
     Conversation,
     Draft,
     Event,
     Link,
-    Order,
+    OperatorCommand,
     OutputItem,
     Record,
     Segment,
     Splice,
     Turn,
+    public_name,
 )
 
 R = TypeVar("R", bound=Record)
 
 
-class Table(Generic[R]):
+class RecordTable(Generic[R]):
     def __init__(self, record: type[R], name: str, key: str = "id", blobs: tuple[str, ...] = ()) -> None:
         self.record, self.name, self.key, self.blobs = record, name, key, blobs
         names = [field.name for field in fields(record)]
         self._values = attrgetter(*names)
         self._flags = [field.name for field in fields(record) if field.type is bool]
-        self.columns = ", ".join(f'"{name}"' for name in names)
-        written = [f'"{name}"' for name in names] + ["checksum"] * bool(blobs)
+        columns = [f'"{public_name(name)}"' for name in names]
+        self.columns = ", ".join(columns)
+        written = columns + ["checksum"] * bool(blobs)
         marks = ", ".join("?" * len(written))
         self.on_conflict = f"INSERT INTO {name} ({', '.join(written)}) VALUES ({marks}) ON CONFLICT ({key})"
         self.insert = f"{self.on_conflict} DO NOTHING"
@@ -54,7 +56,7 @@ class Table(Generic[R]):
             setattr(record, name, bool(getattr(record, name)))
         return record
 
-    def select(self, reader: Reader, where: str, *values: object) -> list[R]:
+    def select(self, reader: RowSource, where: str, *values: object) -> list[R]:
         """`where` may go on to order and limit. A row whose content is damaged counts as missing."""
         if not self.blobs:
             return [
@@ -71,30 +73,32 @@ class Table(Generic[R]):
             all(isinstance(getattr(record, name), bytes) for name in self.blobs) and self.checksum(record) == checksum
         )
 
-    def first(self, reader: Reader, where: str, *values: object) -> R | None:
+    def first(self, reader: RowSource, where: str, *values: object) -> R | None:
         return next(iter(self.select(reader, f"{where} LIMIT 1", *values)), None)
 
 
-CONVERSATIONS = Table(Conversation, "conversations")
-TURNS = Table(Turn, "turns")
-CHECKPOINTS = Table(Checkpoint, "checkpoints", blobs=("replacement", "summary", "memory", "turn_context"))
-EVENTS = Table(Event, "events")
-SEGMENTS = Table(Segment, "segments", blobs=("items",))
-LINKS = Table(Link, "links", "id, account", ("preamble", "output", "owed", "notes"))
-OUTPUT_ITEMS = Table(OutputItem, "output_items", "id, account")
-HELD = Table(OutputItem, "held", "id, account, conversation")  # one held conversation may be several of ours
-SPLICES = Table(Splice, "splices", "digest, tenant", ("exchange",))
-DRAFTS = Table(Draft, "drafts", "recipe, fold", ("material",))
-ORDERS = Table(Order, "orders")
+CONVERSATIONS = RecordTable(Conversation, "conversations")
+TURNS = RecordTable(Turn, "turns")
+CHECKPOINTS = RecordTable(Checkpoint, "checkpoints", blobs=("replacement", "summary", "memory", "turn_context"))
+EVENTS = RecordTable(Event, "events")
+SEGMENTS = RecordTable(Segment, "segments", blobs=("items",))
+LINKS = RecordTable(Link, "links", "id, account", ("preamble", "output", "owed", "notes"))
+OUTPUT_ITEMS = RecordTable(OutputItem, "output_items", "id, account")
+UPSTREAM_CONVERSATIONS = RecordTable(
+    OutputItem, "held", "id, account, conversation"
+)  # one held conversation may be several of ours
+SPLICES = RecordTable(Splice, "splices", "digest, tenant", ("exchange",))
+DRAFTS = RecordTable(Draft, "drafts", "recipe, fold", ("material",))
+ORDERS = RecordTable(OperatorCommand, "orders")
 
 # Every table whose rows belong to a conversation.
-OWNED: tuple[Table[Any], ...] = (
-    TURNS, CHECKPOINTS, EVENTS, SEGMENTS, LINKS, OUTPUT_ITEMS, HELD, SPLICES, DRAFTS, ORDERS,
+OWNED: tuple[RecordTable[Any], ...] = (
+    TURNS, CHECKPOINTS, EVENTS, SEGMENTS, LINKS, OUTPUT_ITEMS, UPSTREAM_CONVERSATIONS, SPLICES, DRAFTS, ORDERS,
 )  # fmt: skip
-_TABLE_OF: dict[type, Table[Any]] = {table.record: table for table in (CONVERSATIONS, *OWNED)}
+_TABLE_OF: dict[type, RecordTable[Any]] = {table.record: table for table in (CONVERSATIONS, *OWNED)}
 
 
-def table_of(record: Record) -> Table[Any]:
+def table_of(record: Record) -> RecordTable[Any]:
     if isinstance(record, OutputItem):
-        return OUTPUT_ITEMS if record.link else HELD
+        return OUTPUT_ITEMS if record.link else UPSTREAM_CONVERSATIONS
     return _TABLE_OF[type(record)]

@@ -8,9 +8,9 @@ erasure reads, or sees its tombstones.
 import time
 from collections.abc import Iterable
 
-from foldline.store.database import Reader, Transaction, batches
+from foldline.store.database import RowSource, Transaction, batches
 from foldline.store.records import Conversation, Turn
-from foldline.store.tables import HELD, LINKS, OWNED
+from foldline.store.tables import LINKS, OWNED, UPSTREAM_CONVERSATIONS
 
 _INSERT = "INSERT INTO tombstones (id, account, conversation, root, created_at)"
 _INSERT_TURN = "INSERT INTO erased_turns (id, account, root, tokens, created_at)"
@@ -40,7 +40,7 @@ def replace_conversation(transaction: Transaction, id: str, account: str, root: 
     """Deletes all of its rows, and leaves tombstones."""
     add(transaction, id, account, id, root)
     owned, now = "WHERE conversation = ? ON CONFLICT DO NOTHING", time.time()
-    for table in (LINKS, HELD):
+    for table in (LINKS, UPSTREAM_CONVERSATIONS):
         transaction.run(f"{_INSERT} SELECT id, account, conversation, root, ? FROM {table.name} {owned}", now, id)
     tokens = "output_tokens + CASE purpose WHEN 'background' THEN 0 ELSE input_tokens END"
     transaction.run(f"{_INSERT_TURN} SELECT id, account, root, {tokens}, ? FROM turns {owned}", now, id)
@@ -53,7 +53,7 @@ def delete_conversation(transaction: Transaction, id: str) -> None:
         transaction.run(f"DELETE FROM {table.name} WHERE conversation = ?", id)
 
 
-def among(reader: Reader, ids: Iterable[str]) -> tuple[set[str], set[tuple[str, str]]]:
+def among(reader: RowSource, ids: Iterable[str]) -> tuple[set[str], set[tuple[str, str]]]:
     """The ids that are erased conversations, and those that are deleted records, each with its account."""
     conversations, records = set(), set()
     for batch in batches(list(set(ids) - {""})):
@@ -67,7 +67,7 @@ def among(reader: Reader, ids: Iterable[str]) -> tuple[set[str], set[tuple[str, 
     return conversations, records
 
 
-def conversation_of(reader: Reader, account: str, ids: Iterable[str]) -> Conversation | None:
+def conversation_of(reader: RowSource, account: str, ids: Iterable[str]) -> Conversation | None:
     for batch in batches([id for id in ids if id]):
         condition, values = reader.among("id", batch)
         select = f"SELECT conversation, root FROM tombstones WHERE {condition} AND account = ? AND conversation <> ''"

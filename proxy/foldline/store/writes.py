@@ -7,7 +7,7 @@ conversations, and usage last, each in key order, so two writers never wait for 
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from foldline.store import late
+from foldline.store import stale_writes
 from foldline.store.database import Transaction
 from foldline.store.records import Conversation, Draft, Event, Link, Record, Turn
 from foldline.store.tables import CONVERSATIONS, DRAFTS, LINKS, table_of
@@ -38,11 +38,13 @@ _UPSERTS: dict[type, str] = {
 
 def write(transaction: Transaction, records: list[Record]) -> None:
     names = {record.account: record.account_name for record in records if isinstance(record, Conversation)}
-    records, erased_turns = late.without_erased(transaction, records)
+    records, erased_turns = stale_writes.without_erased(transaction, records)
     conversations = sorted((r for r in records if isinstance(r, Conversation)), key=lambda c: (c.id, c.updated_at))
     for conversation in conversations:
         transaction.run(_DESCRIBE, *CONVERSATIONS.row(replace(conversation, **_NO_TOTALS)))  # type: ignore[arg-type]
-    owned = late.without_dangling(transaction, [record for record in records if not isinstance(record, Conversation)])
+    owned = stale_writes.without_dangling(
+        transaction, [record for record in records if not isinstance(record, Conversation)]
+    )
     new = [record for record in owned if _put(transaction, record)]
     _add_totals(transaction, new)
     _add_usage(transaction, [*new, *erased_turns], names)

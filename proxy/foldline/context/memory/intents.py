@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from foldline.codec.jsonio import Json, as_list, as_object, as_text
 from foldline.context.memory import shell
-from foldline.context.memory.short_json import ID_KEY, brief
-from foldline.context.memory.state import Intent, Purpose, Step, one_line
+from foldline.context.memory.short_json import ID_KEY, short_json
+from foldline.context.memory.state import Intent, PlanStep, Purpose, one_line
 from foldline.formats.calls import Call, leaves
 
 PATCHED_FILE = re.compile(r"^(?:\*\*\* (Add|Update|Delete|Move)(?: File| to): |\+\+\+ b/)([^\t\r\n]+)", re.M)
@@ -59,8 +59,8 @@ def _generic(call: Call, verbs: str) -> Intent:
     looks = _LOOKING.search(verbs) and not _CHANGING.search(verbs)
     return Intent(
         "look" if looks else "act",
-        label=f"{name}({brief(call.arguments, 220)})",
-        subject=f"{name} {brief(list(ids.values())[:1], 100)}",
+        label=f"{name}({short_json(call.arguments, 220)})",
+        subject=f"{name} {short_json(list(ids.values())[:1], 100)}",
         handles=[one_line(str(value), 80) for _, value in leaves(ids)][:4],
     )
 
@@ -101,19 +101,19 @@ def _abridged(command: str) -> str:
     return line if len(line) <= 160 else f"{line[:105]}…{one_line(command[-200:], 200)[-54:]}"
 
 
-def _steps(arguments: Json, verbs: str) -> list[Step]:
+def _steps(arguments: Json, verbs: str) -> list[PlanStep]:
     """A whole plan: a list of things with a status, or a document."""
     for key, value in arguments.items():
         if not re.search(r"plan|todo|task|step|checklist", f"{key} {verbs}"):
             continue
         entries = [as_object(entry) for entry in as_list(value)[:MOST_STEPS]]
         if entries and all(_first(entry, _STEP_TEXT) and _status(entry) for entry in entries):
-            return [Step(_status(entry), one_line(_first(entry, _STEP_TEXT), 200)) for entry in entries]
+            return [PlanStep(_status(entry), one_line(_first(entry, _STEP_TEXT), 200)) for entry in entries]
     document = as_text(arguments.get("plan"))
     if "\n" not in document:
         return []  # more likely a tariff than a plan of work
     outline = re.findall(r"^(?:#{1,3}|\d+\.) +(.+)", re.sub(r"```.*?```", "", document, flags=re.S), re.M)
-    return [Step("proposed", one_line("; ".join(outline) if len(outline) > 1 else document, 900))]
+    return [PlanStep("proposed", one_line("; ".join(outline) if len(outline) > 1 else document, 900))]
 
 
 def _status(entry: Json) -> str:
@@ -121,11 +121,11 @@ def _status(entry: Json) -> str:
     return one_line(_first(entry, ("status", "state")), 20) if done is None else ("pending", "completed")[done]
 
 
-def _task(arguments: Json, verbs: str) -> Step | None:
+def _task(arguments: Json, verbs: str) -> PlanStep | None:
     """One step of a plan, added or updated by itself."""
     if not _CHANGING.search(verbs):
         return None
-    step = Step(_status(arguments), one_line(_first(arguments, ("subject", "title", "content")), 200))
+    step = PlanStep(_status(arguments), one_line(_first(arguments, ("subject", "title", "content")), 200))
     return step if any(step) else None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from foldline.context.memory.intents import PATCHED_FILE
-from foldline.context.memory.outcomes import Outcome, ends
+from foldline.context.memory.outcomes import CallResult, ends
 from foldline.context.memory.shell import resolve
 from foldline.context.memory.short_json import ID_KEY
 from foldline.context.memory.state import Intent, Name, State, one_line
@@ -82,7 +82,7 @@ def note_call(state: State, call: Call, intent: Intent) -> None:
         _note(state, f"{path}\n{section}", _WRITTEN, resolve(state.folder, path.strip()))
 
 
-def note_result(state: State, outcome: Outcome, intent: Intent) -> None:
+def note_result(state: State, outcome: CallResult, intent: Intent) -> None:
     values = _values(outcome.data)
     text = "\n".join(f"{key} {value}" for key, value in values) or outcome.text
     _note(state, text, _SEEN, _home(intent), _ids(values))

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 
 from foldline.codec.jsonio import Json, as_object, as_text
-from foldline.context.memory.short_json import brief
+from foldline.context.memory.short_json import short_json
 from foldline.context.memory.state import Purpose, one_line, plain_lines
 from foldline.formats.calls import Redact, Result, decoded
 
@@ -54,7 +54,7 @@ _EMPTY_LINE = re.compile(r"FAIL|.{0,30}ERROR task failed|npm (?:ERR!|error)(?: (
 
 
 @dataclass
-class Outcome:
+class CallResult:
     text: str  # the output without its envelope
     data: object = None  # the same decoded, if it is JSON
     exit_code: int | None = None
@@ -63,11 +63,11 @@ class Outcome:
     verdict: str = ""  # the user's: approved or refused
 
     def summary(self, limit: int) -> str:
-        return brief(self.data, limit) if self.data else one_line(self.text, limit)
+        return short_json(self.data, limit) if self.data else one_line(self.text, limit)
 
 
-def outcome_of(result: Result, purpose: Purpose, redact: Redact) -> Outcome:
-    outcome = Outcome(result.text, decoded(result.text, redact), result.exit_code)
+def outcome_of(result: Result, purpose: Purpose, redact: Redact) -> CallResult:
+    outcome = CallResult(result.text, decoded(result.text, redact), result.exit_code)
     if purpose == "run" and not _ENVELOPE_KEY.search(" ".join(as_object(outcome.data))):
         outcome.data = None  # JSON that the command printed
     if purpose == "read":
@@ -111,7 +111,7 @@ def ends(text: str, size: int) -> str:
     return text if len(text) <= 2 * size else f"{text[:size]}\n{text[-size:]}"
 
 
-def _read_fields(outcome: Outcome, given: Json, purpose: Purpose) -> None:
+def _read_fields(outcome: CallResult, given: Json, purpose: Purpose) -> None:
     fields = {key.lower().replace("_", ""): value for key, value in (as_object(given.get("metadata")) | given).items()}
     codes = [fields.get(key) for key in ("exitcode", "returncode", "exitstatus", "exit", "rc")]
     outcome.exit_code = next((code for code in codes if type(code) is int and abs(code) < 1 << 32), outcome.exit_code)
@@ -125,10 +125,10 @@ def _read_fields(outcome: Outcome, given: Json, purpose: Purpose) -> None:
     bad = ("error",) if purpose == "look" else ("error", "failed")  # looking up a failed payment is a success
     failed = fields.get("success") is False or fields.get("ok") is False or fields.get("status") in bad
     if failed or fields.get("error") or fields.get("errors") or fields.get("iserror"):
-        outcome.error = brief(given, 240)
+        outcome.error = short_json(given, 240)
 
 
-def _read_edges(outcome: Outcome) -> None:
+def _read_edges(outcome: CallResult) -> None:
     text = outcome.text.strip()
     mark = _OUTPUT_STARTS.search(text, 0, _SCANNED)
     first, _, rest = text.partition("\n")

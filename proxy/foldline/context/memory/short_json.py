@@ -11,7 +11,7 @@ ID_KEY = re.compile(
 _STATUS_KEY = re.compile(r"status|state|error|message|total|amount", re.I)
 
 
-def brief(value: object, limit: int) -> str:
+def short_json(value: object, limit: int) -> str:
     text = ""
     for piece in _members(value) if isinstance(value, dict) else _pieces(value, limit):
         text += piece

@@ -21,7 +21,7 @@ class Name(NamedTuple):
     defined: bool  # it was seen being defined there
 
 
-class Step(NamedTuple):
+class PlanStep(NamedTuple):
     status: str
     text: str
 
@@ -43,7 +43,7 @@ class Intent:
     subject: str = ""  # the same for a retry of the same thing
     files: dict[str, str] = field(default_factory=dict)  # path: what happens to it
     handles: list[str] = field(default_factory=list)  # arguments that may name a job or a task
-    steps: list[Step] = field(default_factory=list)
+    steps: list[PlanStep] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     folder: str = ""  # where the call says to run
     masked: bool = False  # a pipe or a later command may hide the exit code
@@ -71,7 +71,7 @@ class State:
     clock: int = 0  # counts calls and user messages
     folder: str = ""
     folder_stated: bool = False
-    plan: dict[str, Step] = field(default_factory=dict)
+    plan: dict[str, PlanStep] = field(default_factory=dict)
     decisions: dict[str, str] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
     changed: dict[str, str] = field(default_factory=dict)

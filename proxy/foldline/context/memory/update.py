@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from foldline.context.memory import failures, folders, names
 from foldline.context.memory.intents import MOST_STEPS, intent_of
-from foldline.context.memory.outcomes import MOST_ERROR_LINES, Outcome, error_lines, outcome_of
-from foldline.context.memory.state import Intent, State, Step, one_line, put
+from foldline.context.memory.outcomes import MOST_ERROR_LINES, CallResult, error_lines, outcome_of
+from foldline.context.memory.state import Intent, PlanStep, State, one_line, put
 from foldline.formats.calls import Redact, call_of, leaves, result_of
 from foldline.formats.items import Item, Kind
 
@@ -46,7 +46,7 @@ def _message(state: State, kind: Kind, text: str) -> None:
         names.note_message(state, text)
 
 
-def _settle(state: State, intent: Intent, outcome: Outcome) -> None:
+def _settle(state: State, intent: Intent, outcome: CallResult) -> None:
     job = next((handle for handle in intent.handles if handle in state.jobs), "")
     if intent.purpose == "plan" and (outcome.verdict or not outcome.error):
         state.plan = {
@@ -67,7 +67,7 @@ def _settle(state: State, intent: Intent, outcome: Outcome) -> None:
         _success(state, intent, outcome)
 
 
-def _success(state: State, intent: Intent, outcome: Outcome) -> None:
+def _success(state: State, intent: Intent, outcome: CallResult) -> None:
     failures.call_succeeded(state, intent)
     _files(state, intent)
     if intent.purpose == "task" and _task(state, intent, outcome):
@@ -89,7 +89,7 @@ def _files(state: State, intent: Intent) -> None:
             failures.file_changed(state, path)
 
 
-def _command(state: State, intent: Intent, outcome: Outcome) -> None:
+def _command(state: State, intent: Intent, outcome: CallResult) -> None:
     no_match = outcome.exit_code == 1 and intent.ends_in_search
     failed = bool((outcome.exit_code and not no_match) or (outcome.error and intent.checks))
     trusted = outcome.exit_code == 0 and not intent.masked
@@ -124,20 +124,20 @@ def _status(exit_code: int | None, failed: bool, printed_errors: bool) -> str:
     return f"exit {exit_code}" + ", but printed errors" * (printed_errors and not failed)
 
 
-def _task(state: State, intent: Intent, outcome: Outcome) -> bool:
+def _task(state: State, intent: Intent, outcome: CallResult) -> bool:
     """Add or update one step of the plan. False if the call names no step."""
     status, text = intent.steps[0]
     key = next((handle for handle in intent.handles if handle in state.plan), "")
     if key:
-        state.plan[key] = Step(status or state.plan[key].status, text or state.plan[key].text)
+        state.plan[key] = PlanStep(status or state.plan[key].status, text or state.plan[key].text)
     elif text and (created := _NEW_ID.search(outcome.summary(200))):
-        put(state.plan, created[1], Step(status or "pending", f"#{created[1]} {text}"), MOST_STEPS)
+        put(state.plan, created[1], PlanStep(status or "pending", f"#{created[1]} {text}"), MOST_STEPS)
     else:
         return False
     return True
 
 
-def _decision(state: State, intent: Intent, outcome: Outcome) -> None:
+def _decision(state: State, intent: Intent, outcome: CallResult) -> None:
     text = outcome.text[:10_000]
     answers = {one_line(question, 160): answer for question, answer in _ANSWER.findall(text)}
     if outcome.verdict:

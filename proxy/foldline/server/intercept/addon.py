@@ -15,7 +15,7 @@ from yarl import URL
 
 from foldline import faults
 from foldline.server.app import Options, Proxy, serving
-from foldline.server.intercept.routes import Route, is_own_proxy, routes_of
+from foldline.server.intercept.routes import ApiBase, is_own_proxy, routes_of
 
 log = structlog.get_logger()
 
@@ -26,7 +26,7 @@ _SEEN = "foldline"
 class Redirect:
     def __init__(self, upstreams: list[str]) -> None:
         self.routes = routes_of(upstreams)
-        self.proxies: dict[Route, Proxy] = {}
+        self.proxies: dict[ApiBase, Proxy] = {}
         self._redirected: WeakSet[http.HTTPFlow] = WeakSet()
 
     @property

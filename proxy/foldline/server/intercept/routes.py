@@ -15,11 +15,11 @@ _SEPARATOR = re.compile(r"(/|\\|%2f|%5c)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Route:
+class ApiBase:
     base: URL  # with no query: an intercepted client sends its own
 
     @classmethod
-    def of(cls, upstream: str) -> "Route":
+    def of(cls, upstream: str) -> "ApiBase":
         return cls(parse_base(upstream).with_query(None))
 
     @property
@@ -53,9 +53,9 @@ class Route:
         return f"/v1/{rest}{mark}{query}"
 
 
-def routes_of(upstreams: list[str]) -> list[Route]:
+def routes_of(upstreams: list[str]) -> list[ApiBase]:
     """The longest base first, as one may lie within another."""
-    return sorted(dict.fromkeys(map(Route.of, upstreams)), key=lambda route: -len(route.folders))
+    return sorted(dict.fromkeys(map(ApiBase.of, upstreams)), key=lambda route: -len(route.folders))
 
 
 def is_own_proxy(proxy: str | None, ports: list[int]) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import certifi
 
-from foldline.server.intercept.routes import Route
+from foldline.server.intercept.routes import ApiBase
 
 # OpenSSL, httpx, Go and Rust's native roots; requests; curl; Codex. Each replaces the client's roots.
 _BUNDLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "CODEX_CA_CERTIFICATE")
@@ -38,7 +38,7 @@ def _bundle(certificate: Path, roots: Path) -> Path:
     return path
 
 
-def proxy_variables(origin: str, routes: list[Route], environment: Mapping[str, str]) -> dict[str, str]:
+def proxy_variables(origin: str, routes: list[ApiBase], environment: Mapping[str, str]) -> dict[str, str]:
     variables = {f"{route.base.scheme}_proxy": origin for route in routes}
     exempt = [entry.strip() for name in ("no_proxy", "NO_PROXY") for entry in environment.get(name, "").split(",")]
     kept = [entry for entry in exempt if not any(_exempts(entry, route) for route in routes)]
@@ -48,6 +48,6 @@ def proxy_variables(origin: str, routes: list[Route], environment: Mapping[str, 
     return {name.upper(): value for name, value in variables.items()} | variables | {"NODE_USE_ENV_PROXY": "1"}
 
 
-def _exempts(entry: str, route: Route) -> bool:
+def _exempts(entry: str, route: ApiBase) -> bool:
     domain = entry.lower().removesuffix(f":{route.base.port}").lstrip("*.")
     return entry == "*" or f".{route.host}".endswith(f".{domain}")

@@ -29,7 +29,7 @@ async def proxy_for(simulator: Simulator, policy: Policy, store: str | None = No
 
 
 @dataclass
-class Client:
+class HistoryClient:
     session: aiohttp.ClientSession
     url: str
     conversations: set[str] = field(default_factory=set)  # as Foldline named them
@@ -50,6 +50,6 @@ class Client:
 
 
 @contextlib.asynccontextmanager
-async def client_of(url: str) -> AsyncIterator[Client]:
+async def client_of(url: str) -> AsyncIterator[HistoryClient]:
     async with aiohttp.ClientSession() as session:
-        yield Client(session, url)
+        yield HistoryClient(session, url)

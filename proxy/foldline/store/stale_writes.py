@@ -10,7 +10,7 @@ from foldline.store.records import (
     Checkpoint,
     Conversation,
     Link,
-    Order,
+    OperatorCommand,
     OutputItem,
     Record,
     Segment,
@@ -20,7 +20,7 @@ from foldline.store.records import (
 
 def without_erased(transaction: Transaction, records: list[Record]) -> tuple[list[Record], list[Turn]]:
     """The records that may be written, and the turns of erased conversations that have yet to be counted."""
-    tombstones.lock_for_writing(transaction, {r.account for r in records if not isinstance(r, Order)})
+    tombstones.lock_for_writing(transaction, {r.account for r in records if not isinstance(r, OperatorCommand)})
     erased, deleted = tombstones.among(transaction, (id for record in records for id in _names(record)))
     if not erased and not deleted:
         return records, []
@@ -64,7 +64,7 @@ def _owner(record: Record) -> str:
 def _ancestors(record: Record) -> tuple[str, ...]:
     if isinstance(record, Conversation):
         return record.root, record.parent
-    return () if isinstance(record, Order) else (record.root,)
+    return () if isinstance(record, OperatorCommand) else (record.root,)
 
 
 def _needs(record: Record) -> tuple[str, ...]:
@@ -86,12 +86,12 @@ def _names(record: Record) -> tuple[str, ...]:
 
 
 def _is_deleted(record: Record, deleted: set[tuple[str, str]]) -> bool:
-    return not isinstance(record, Order) and any((id, record.account) in deleted for id in _needs(record))
+    return not isinstance(record, OperatorCommand) and any((id, record.account) in deleted for id in _needs(record))
 
 
 def _erase_offspring(transaction: Transaction, records: list[Record], erased: set[str]) -> None:
     """A fork of an erased conversation is erased too, and joins `erased`."""
-    owned = [record for record in records if not isinstance(record, Order)]
+    owned = [record for record in records if not isinstance(record, OperatorCommand)]
     while forks := {_owner(r): r for r in owned if _owner(r) not in erased and erased.intersection(_ancestors(r))}:
         for id, record in sorted(forks.items()):
             tombstones.replace_conversation(transaction, id, record.account, record.root)

@@ -8,9 +8,9 @@ import asyncio
 import re
 from dataclasses import dataclass
 
+from foldline.demo.workspace import FLOAT_REFUND, FLOAT_TAX
 from foldline.simulator import shapes
-from foldline.simulator.server import Call, Output
-from foldline.simulator.workspace import FLOAT_REFUND, FLOAT_TAX
+from foldline.simulator.server import Output, SimulatedCall
 
 INSTRUCTIONS = "You are a coding agent. Work in small steps, and run the tests after each change."
 USER_MESSAGES = (
@@ -76,7 +76,7 @@ class ScriptedModel:
         self._next, self._asked = 0, False
         self._made: dict[str, int] = {}  # each call's place in the script
 
-    async def turn(self, call: Call) -> Output:
+    async def turn(self, call: SimulatedCall) -> Output:
         await asyncio.sleep(_THINKING_SECONDS)
         move = _MOVES[self._next]
         if isinstance(move, str):
@@ -91,13 +91,13 @@ class ScriptedModel:
         self._made[made["call_id"]], self._next = self._next, self._next + 1
         return made
 
-    def _recall(self, call: Call) -> Output:
+    def _recall(self, call: SimulatedCall) -> Output:
         if self._asked or "foldline_recall" not in call.tool_names:
             return "I no longer have the wording of the customer notice."
         self._asked = True
         return shapes.function_call("foldline_recall", query="Customer notice")
 
-    def summary(self, call: Call) -> str:
+    def summary(self, call: SimulatedCall) -> str:
         """The findings up to the last step that the request shows."""
         last = max((self._made.get(item.get("call_id", ""), 0) for item in call.items), default=0)
         return "\n".join(f"- {move.finding}" for move in _MOVES[: last + 1] if isinstance(move, _Move) and move.finding)

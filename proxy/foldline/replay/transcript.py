@@ -10,10 +10,10 @@ from itertools import accumulate
 from foldline.codec.jsonio import Json
 from foldline.formats.responses.transcripts import Transcript
 from foldline.policy import Policy, known_model
+from foldline.replay.local_proxy import client_of, proxy_for
 from foldline.simulator import shapes
 from foldline.simulator.billing import Meter, cacheable, item_tokens
-from foldline.simulator.rig import client_of, proxy_for
-from foldline.simulator.server import Call, Simulator, own_input
+from foldline.simulator.server import SimulatedCall, Simulator, own_input
 
 SUMMARY_TOKENS = 1_000  # or a twentieth of a small window
 _USUAL_WINDOW, _SMALLEST_WINDOW = 128_000, 256
@@ -60,11 +60,11 @@ class _Repeater(Simulator):
         self._bill, self._summary_tokens = bill, min(SUMMARY_TOKENS, window // 20)
         super().__init__(lambda call: "ok", lambda call: "summary " * self._summary_tokens, window)
 
-    def context(self, call: Call) -> list[Json]:
+    def context(self, call: SimulatedCall) -> list[Json]:
         """Unjudged: saved transcripts lack ids and outputs that their requests had."""
         return own_input(call.body)
 
-    def admit(self, call: Call) -> None:
+    def admit(self, call: SimulatedCall) -> None:
         self.calls.clear()
         super().admit(call)
         self._bill.charge(call.tokens, call.cached)
@@ -72,7 +72,7 @@ class _Repeater(Simulator):
             self._bill.own_calls += 1
             self._bill.output_tokens += self._summary_tokens
 
-    def compaction(self, call: Call) -> Json:
+    def compaction(self, call: SimulatedCall) -> Json:
         return shapes.compaction(self._summary_tokens)
 
 

@@ -13,14 +13,14 @@ from foldline import logs
 from foldline.codec import jsonio
 from foldline.codec.jsonio import Json
 from foldline.console import terminal
+from foldline.demo.scripted_model import INSTRUCTIONS, USER_MESSAGES, ScriptedModel
+from foldline.demo.workspace import TOOLS, Workspace
 from foldline.policy import load_policy
+from foldline.replay.local_proxy import HistoryClient, client_of, proxy_for
 from foldline.server.process import until_stopped
 from foldline.simulator import shapes
 from foldline.simulator.billing import text_of
-from foldline.simulator.rig import Client, client_of, proxy_for
-from foldline.simulator.server import Call, Simulator
-from foldline.simulator.story import INSTRUCTIONS, USER_MESSAGES, ScriptedModel
-from foldline.simulator.workspace import TOOLS, Workspace
+from foldline.simulator.server import SimulatedCall, Simulator
 
 WINDOW = 4_000
 _FIELDS = {"model": "simulated-model", "instructions": INSTRUCTIONS, "tools": TOOLS}
@@ -31,7 +31,7 @@ _BAR = 12
 @dataclass
 class _Step:
     action: str
-    calls: list[Call]  # what the model got for it; more than one if it used recall
+    calls: list[SimulatedCall]  # what the model got for it; more than one if it used recall
 
     @property
     def checkpoint(self) -> str:
@@ -79,7 +79,7 @@ async def _demo(ui: bool, store: str | None, show_checkpoint: bool) -> bool:
     return proxied.finished
 
 
-async def _work(client: Client, model: Simulator) -> _Run:
+async def _work(client: HistoryClient, model: Simulator) -> _Run:
     """The agent: it sends its whole history at each step, and knows nothing of windows."""
     run, history = _Run(), list[Json]()
     for message in USER_MESSAGES:

@@ -12,19 +12,19 @@ from foldline.console.wording import amount, counted, one_line, share, visible
 from foldline.errors import ConfigError
 from foldline.formats.responses.transcripts import parse_transcript
 from foldline.policy import Policy, load_policy
-from foldline.simulator.replay import SUMMARY_TOKENS, Bill, Prices, Replay
+from foldline.replay.transcript import SUMMARY_TOKENS, Bill, Prices, Replay
 
 _COLUMNS = ("policy~", "failed>", "compactions>", "peak>", "input>", "cached>", "cost>", "saved>")
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ReplayedFile:
     file: Path
     replay: Replay
     bills: list[Bill]  # the first is with no proxy
 
 
-def compare(files: list[Path], policy_names: list[str], window: int | None) -> list[Comparison]:
+def compare(files: list[Path], policy_names: list[str], window: int | None) -> list[ReplayedFile]:
     """Every file and policy is read before any is replayed, so a bad one is reported at once."""
     policies = {name: load_policy(name, check_hooks=False) for name in policy_names}
     replays = [(file, _load(file, window)) for file in files]
@@ -44,26 +44,26 @@ def _load(file: Path, window: int | None) -> Replay:
     raise ConfigError(visible(one_line(f"{file}: {cause}", 5_000)))
 
 
-async def _run(replays: list[tuple[Path, Replay]], policies: dict[str, Policy]) -> list[Comparison]:
+async def _run(replays: list[tuple[Path, Replay]], policies: dict[str, Policy]) -> list[ReplayedFile]:
     comparisons = []
     with terminal.progress() as progress:
         task = progress.add_task("Replaying", total=len(policies) * sum(len(replay.steps) for _, replay in replays))
         advance = functools.partial(progress.advance, task)
         for file, replay in replays:
             bills = [await replay.under(policy, name, advance) for name, policy in policies.items()]
-            comparisons.append(Comparison(file, replay, [replay.without_proxy(), *bills]))
+            comparisons.append(ReplayedFile(file, replay, [replay.without_proxy(), *bills]))
     return comparisons
 
 
-def as_json(comparisons: list[Comparison], prices: Prices) -> Json:
-    def entry(each: Comparison) -> Json:
+def as_json(comparisons: list[ReplayedFile], prices: Prices) -> Json:
+    def entry(each: ReplayedFile) -> Json:
         bills = [asdict(bill) | {"cost": round(bill.cost(prices), 6)} for bill in each.bills]
         return {"file": str(each.file), "model": each.replay.model, "window": each.replay.window, "results": bills}
 
     return {"prices": asdict(prices), "transcripts": [entry(each) for each in comparisons]}
 
 
-def print_tables(comparisons: list[Comparison], prices: Prices) -> None:
+def print_tables(comparisons: list[ReplayedFile], prices: Prices) -> None:
     for each in comparisons:
         terminal.heading(f"{each.file}: {counted(len(each.replay.steps), 'step')}, window {each.replay.window:,}")
         _print_bills(each.bills, prices)
