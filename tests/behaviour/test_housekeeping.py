@@ -42,11 +42,8 @@ def fail_once(monkeypatch, owner, name):
     return calls
 
 
+@pytest.mark.expects_fault("foldline")
 class TestWithAFaultOfItsOwn:
-    @pytest.fixture(autouse=True)
-    def no_hidden_fault(self):
-        """The fault is the point here."""
-
     async def test_housekeeping_goes_on_after_a_failed_pass(self, start, logged, monkeypatch, tmp_path):
         _, client = await start()
         passes = fail_once(monkeypatch, PolicySource, "refresh")
@@ -99,7 +96,7 @@ async def test_the_producers_of_a_request_share_one_deadline(start, upstream, mo
             return None if call.purpose == "summary" else error_answer(400)
         return None
 
-    monkeypatch.setattr("foldline.compaction.fallback.LONGEST_WAIT", longest_wait, raising=False)
+    monkeypatch.setattr("foldline.compaction.fallback.LONGEST_WAIT", longest_wait)
     upstream.intercept = slowly
     _, client = await start(policy=policy('producer = "auto"'))
     await until_compacted(client, upstream)

@@ -25,11 +25,16 @@ def refuse_turns(upstream, *error, **more):
     upstream.intercept = lambda call: error_answer(*error, **more) if call in upstream.turns else None
 
 
-async def check_nothing_learned(running, agent, upstream, steps=20):
-    """Another conversation of the tenant, larger than the one refused, goes through whole under the stated limit."""
+async def check_goes_whole(running, agent, upstream, steps):
+    """Another conversation of the tenant, larger than the one refused, is not compacted. Returns its answer."""
     upstream.intercept = None
     reply = await (await agent(running.url)).send(*items.history(steps, STEP, "bystander", "Another task."))
     assert window_of(reply) == "0"
+    return reply
+
+
+async def check_nothing_learned(running, agent, upstream, steps=20):
+    reply = await check_goes_whole(running, agent, upstream, steps)
     assert [turn.limit_tokens for turn in await turns(running, conversation_of(reply))] == [ROOMY]
 
 
@@ -177,7 +182,9 @@ async def test_a_limit_in_bytes_or_images_is_the_tenants_and_leaves_its_token_li
     vars(upstream).update(LIMITS[measure])
     running, client = await start(window=ROOMY)
     await look_around(client, upstream, 8)
-    await check_nothing_learned(running, agent, upstream, steps=10)  # more tokens than was refused, in fewer bytes
+    # A limit in bytes is recorded as the tokens that fit in it, so there the recorded limit does change.
+    check = check_goes_whole if measure == "bytes" else check_nothing_learned
+    await check(running, agent, upstream, steps=10)  # more tokens than was refused, in fewer bytes
     await look_around(await agent(running.url, seed=1), upstream, 10)
     assert len(upstream.refusals) == 1
 

@@ -158,11 +158,8 @@ def unwritable(path):
                 database.execute(f'DROP TRIGGER "no_{name}"')
 
 
+@pytest.mark.expects_fault("store")
 class TestWhileTheStoreCannotBeWritten:
-    @pytest.fixture(autouse=True)
-    def no_hidden_fault(self):
-        """The store's faults are the point here."""
-
     @pytest.mark.parametrize("kind", ["account", "conversation"])
     @pytest.mark.parametrize("transport", ["history", "chain", "websocket"])
     async def test_a_quota_holds(self, start, upstream, tmp_path, transport, kind):

@@ -82,7 +82,7 @@ def test_a_body_is_put_together_again_from_its_envelope_and_items(fields, given_
     rebuilt = json.loads(envelope.body([span.item for span in spans], {}))
     assert rebuilt == (expected if envelope.input_at else expected | {"input": []})
     assert envelope.tokens > 0
-    assert json.loads(envelope.body([], envelope.summary_call("other")))["store"] is False
+    assert json.loads(envelope.body([], envelope.own_call("other")))["store"] is False
 
 
 @fuzz(200)

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 from aiohttp import web
 
-from foldline.context.redaction import redactor
+from foldline.context.redaction import Redactor
 from foldline.policy.settings import Settings
 from tests.policy.helpers import ROOT, checkpoints, json_lines, rewritten, rows, stored_bytes
 from tests.support import items
@@ -51,13 +51,13 @@ def test_example_patterns_match_whatever_stands_beside(padding, before, after):
     for settings, secrets in example_settings():
         for secret in secrets:
             text = f"{padding}{before}{secret}{after}"
-            assert redactor(settings.redact)(text) == text.replace(secret, "[redacted]")
+            assert Redactor(settings.redact)(text) == text.replace(secret, "[redacted]")
         assert list(settings.pins[0].finditer(f"{padding}{before}CHG-20431{after}"))
 
 
 def test_example_patterns_leave_ordinary_names_alone():
     text = "task-management-system-overview.md disk-usage-report-for-the-cluster EURASIA0123456789ABCDEF"
-    assert all(redactor(settings.redact)(text) == text for settings, _ in example_settings())
+    assert all(Redactor(settings.redact)(text) == text for settings, _ in example_settings())
 
 
 async def test_organisation(proxy, agent, upstream, stack, tmp_path):

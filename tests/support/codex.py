@@ -24,7 +24,7 @@ class Codex:
     @property
     def environment(self):
         return {
-            "PATH": os.environ["PATH"],
+            **{name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ},
             "HOME": str(self.home),
             "CODEX_HOME": str(self.home),
             "CODEX_API_KEY": "sk-test",
