@@ -1,5 +1,8 @@
 """Today's code carries on from what each release wrote. `freeze.py` plays the scenes that are named here."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from tests.behaviour.helpers import (
@@ -14,8 +17,10 @@ from tests.behaviour.helpers import (
     window_of,
 )
 from tests.compat import identities
+from tests.compat.frozen import MCP_SECRETS, formats
 from tests.compat.identities import report
 from tests.faults.checks import command, store_faults
+from tests.policy.helpers import stored_bytes
 from tests.support import items
 from tests.support.agent import TASK
 from tests.support.upstream import SUMMARY
@@ -80,6 +85,23 @@ async def test_recall_searches_a_chains_archive(frozen, resume, upstream):
 async def test_a_disguised_response_is_fetched_as_it_was_shown(frozen, resume):
     _, client = await resume(scene := frozen.scene("disguised"))
     assert (await client.request("GET", f"/responses/{scene['previous']}")).body == scene["shown"]
+
+
+def turn_contexts(store):
+    select = "SELECT turn_context FROM checkpoints"
+    connect = pytest.importorskip("psycopg").connect if store.startswith("postgresql:") else sqlite3.connect
+    with closing(connect(store)) as connection:
+        return b"".join(context for (context,) in connection.execute(select))
+
+
+@pytest.mark.parametrize("frozen", formats()[:1], ids=["format-1"])
+async def test_the_upgrade_removes_the_mcp_credentials_that_were_stored(frozen, upgraded, store, tmp_path):
+    assert all(secret.encode() in turn_contexts(store) for secret in MCP_SECRETS)
+    await upgraded()
+    assert b"wiki.example" in turn_contexts(store)
+    exported = command("export", frozen.scene("mcp")["conversation_id"], "--store", store).stdout
+    left = turn_contexts(store) + stored_bytes(tmp_path) + exported.encode()
+    assert [secret for secret in MCP_SECRETS if secret.encode() in left] == []
 
 
 async def test_the_commands_read_what_was_recorded(frozen, upgraded, store):
