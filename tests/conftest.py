@@ -14,6 +14,7 @@ from tests.support.upstream import FakeUpstream
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "opt_in(variable): runs only if that environment variable is set")
+    config.addinivalue_line("markers", "also_through(way, **parameters): see tests/faults/conftest.py")
     config.addinivalue_line("markers", "expects_fault(*parts): may cause a fault in 'store' or in 'foldline' itself")
 
 

@@ -54,7 +54,8 @@ def _target(path):
 
 def own_tasks():
     """The tasks that are waiting somewhere in Foldline's doors or engine."""
-    return {task for task in asyncio.all_tasks() if any(name.startswith(_OWN_CODE) for name in _files(task.get_coro()))}
+    waiting = asyncio.all_tasks() - {asyncio.current_task()}  # Python 3.12.1 crashes on a running one's `cr_await`
+    return {task for task in waiting if any(name.startswith(_OWN_CODE) for name in _files(task.get_coro()))}
 
 
 def _files(coroutine):

@@ -24,8 +24,13 @@ class Server:
     def is_running(self):
         return Path(f"/proc/{self.pid}").exists()
 
+    def workers(self):
+        children = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split()
+        return [int(pid) for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
     def limit(self, kind, value):
-        resource.prlimit(self.pid, kind, (value, resource.RLIM_INFINITY))
+        for pid in (self.pid, *self.workers()):
+            resource.prlimit(pid, kind, (value, resource.RLIM_INFINITY))
 
     async def signal(self, number):
         """Returns once the process has ended. One that hangs is killed, and fails the test."""

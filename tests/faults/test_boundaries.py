@@ -192,6 +192,7 @@ async def test_no_id_in_a_body_chooses_the_host_or_leaves_its_path(upstream, dec
 
 
 @pytest.mark.parametrize("transport", ["history", "websocket"])
+@pytest.mark.also_through("intercepted")
 async def test_a_redirect_is_not_followed(upstream, decoy, proxy, agent, transport):
     upstream.intercept = lambda call: web.Response(status=307, headers={"location": f"{decoy.url}/responses"})
     client = await agent((await proxy()).url)

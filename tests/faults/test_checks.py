@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.faults import checks
 from tests.faults.streams import Gate
 from tests.support.upstream import tool_loop
@@ -16,3 +18,10 @@ async def test_a_request_in_flight_shows_as_a_task_and_as_sockets(upstream, prox
     assert len(checks.open_sockets() - sockets) == 4  # both ends of two connections
     gate.open()
     await step
+
+
+@pytest.mark.parametrize("way", ["workers"])
+async def test_two_workers_take_a_clients_requests_in_turn(upstream, proxy, agent):
+    await (await agent((await proxy()).url, "history_plain")).grow(4)
+    first, second, third, fourth = (turn.request.transport for turn in upstream.turns)  # each keeps its own open
+    assert first is third and second is fourth and first is not second

@@ -28,6 +28,7 @@ async def leave(client, step):
 
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/files"])
 @pytest.mark.parametrize("sent", [0, 30, -5], ids=["nothing", "half the headers", "most of the body"])
+@pytest.mark.also_through("intercepted")
 async def test_leaving_while_sending(upstream, proxy, agent, path, sent):
     url = URL((await proxy()).url)
     _, writer = await asyncio.open_connection(url.host, url.port)
@@ -42,6 +43,8 @@ async def test_leaving_while_sending(upstream, proxy, agent, path, sent):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.also_through("intercepted")
+@pytest.mark.also_through("workers", transport="conversation")
 async def test_leaving_while_the_model_thinks_cancels_its_call(upstream, proxy, agent, transport):
     client = await agent((await proxy()).url, transport)
     await client.step()
@@ -53,6 +56,7 @@ async def test_leaving_while_the_model_thinks_cancels_its_call(upstream, proxy, 
     await client.step()
 
 
+@pytest.mark.also_through("intercepted")
 async def test_leaving_mid_stream_cancels_the_call_and_counts_it(upstream, proxy, agent):
     started = await proxy()
     client = await agent(started.url)
@@ -64,6 +68,8 @@ async def test_leaving_mid_stream_cancels_the_call_and_counts_it(upstream, proxy
 
 
 @pytest.mark.parametrize("transport", ["history", "websocket"])
+@pytest.mark.also_through("intercepted")
+@pytest.mark.also_through("workers", transport="history")
 async def test_a_summary_outlives_its_client_and_serves_the_retry(upstream, proxy, agent, transport):
     upstream.summarise = gate = Gate(lambda call: SUMMARY)
     client = await agent((await proxy(window=WINDOW)).url, transport)
@@ -80,6 +86,8 @@ async def test_a_summary_outlives_its_client_and_serves_the_retry(upstream, prox
 
 
 @pytest.mark.parametrize("transport", ["history", "chain", "websocket"])
+@pytest.mark.also_through("intercepted")
+@pytest.mark.also_through("workers", transport="chain")
 async def test_leaving_at_random_moments_and_retrying_at_once(upstream, proxy, agent, transport):
     client, rng = await agent((await proxy(window=WINDOW)).url, transport), random.Random(0)
     for _ in range(times(20, 600)):
@@ -93,6 +101,8 @@ async def test_leaving_at_random_moments_and_retrying_at_once(upstream, proxy, a
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.also_through("intercepted", replicas=1)
+@pytest.mark.also_through("workers", replicas=1)
 async def test_identical_requests_at_once_share_one_summary(upstream, proxy, agent, replicas):
     urls = [(await proxy(window=WINDOW)).url for _ in range(replicas)]
     clients, history = [await agent(urls[at % replicas]) for at in range(8)], items.history(12, 500)
@@ -104,6 +114,7 @@ async def test_identical_requests_at_once_share_one_summary(upstream, proxy, age
 
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("transport", ["history", "chain"])
+@pytest.mark.also_through("workers", transport="chain", replicas=1)
 async def test_racing_branches_see_nothing_of_each_other(upstream, proxy, agent, transport, replicas):
     upstream.summarise = lambda call: (
         " ".join({word for word in call.text.split() if word.startswith("branch_")}) or "-"
@@ -126,6 +137,7 @@ async def test_racing_branches_see_nothing_of_each_other(upstream, proxy, agent,
     assert upstream.refusals == []
 
 
+@pytest.mark.also_through("intercepted")
 async def test_a_slow_reader_holds_back_the_upstream_and_nobody_else(upstream, proxy, agent):
     every, written = response_events(), []
     delta, count = encoded([every[3] | {"delta": "x" * 100_000}]), 600
@@ -146,6 +158,7 @@ async def test_a_slow_reader_holds_back_the_upstream_and_nobody_else(upstream, p
         assert await answer.read() == encoded(every[:3]) + delta * count + encoded(every[-1:])
 
 
+@pytest.mark.also_through("intercepted")
 async def test_bad_frames_are_refused_and_the_socket_goes_on(proxy, agent):
     client = await agent((await proxy()).url, "websocket")
     await client.step()

@@ -22,12 +22,15 @@ MEBIBYTE = b" " * (1 << 20)
 
 
 @pytest.fixture
-async def client(upstream, serve, agent):
-    """Afterwards, the proxy must still serve."""
-    server = await serve("--window", 8_000)
-    server.limit(resource.RLIMIT_DATA, MEMORY)
-    server.limit(resource.RLIMIT_CPU, CPU_SECONDS)
-    server.limit(resource.RLIMIT_CORE, 0)
+async def client(upstream, way, proxy, serve, agent):
+    """Afterwards, the proxy must still serve. mitmproxy runs in the test's process, which is not limited."""
+    if way == "intercepted":
+        server = await proxy()
+    else:
+        server = await serve("--window", 8_000)
+        server.limit(resource.RLIMIT_DATA, MEMORY)
+        server.limit(resource.RLIMIT_CPU, CPU_SECONDS)
+        server.limit(resource.RLIMIT_CORE, 0)
     yield await agent(server.url)
     upstream.intercept = None
     await (await agent(server.url)).step()
@@ -47,6 +50,7 @@ async def refused(upstream, client, body, code, status, headers=None):
 
 
 @pytest.mark.parametrize("declared", [True, False], ids=["declared", "chunked"])
+@pytest.mark.also_through("intercepted")
 async def test_a_body_that_is_too_large(upstream, client, declared):
     async def endless():
         for _ in range(1 if declared else 2 * MAX_BODY_BYTES >> 20):
@@ -98,15 +102,20 @@ async def test_thirty_million_values(upstream, client, around):
     assert upstream.calls == []
 
 
-async def test_a_frame_that_is_too_large(upstream, client):
+@pytest.mark.also_through("intercepted")
+async def test_a_frame_that_is_too_large(upstream, client, way, request):
+    if way == "intercepted":
+        reason = "mitmproxy gathers a whole message, of any size, before it passes any of it on"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=TimeoutError, strict=True))
     async with client.session.ws_connect(f"{client.url}/responses") as socket:
         # Its header alone: a final text frame, masked, with a length of eight bytes.
         socket._writer.transport.write(b"\x81\xff" + (MAX_BODY_BYTES + 1).to_bytes(8) + b"mask" + MEBIBYTE[:1_000])
-        assert (await socket.receive(20)).data == aiohttp.WSCloseCode.MESSAGE_TOO_BIG
+        assert (await socket.receive(1 if way == "intercepted" else 20)).data == aiohttp.WSCloseCode.MESSAGE_TOO_BIG
     assert upstream.calls == []
 
 
 @pytest.mark.parametrize("extra", [b"", b'"stream_id":"a",'], ids=["default lane", "named lane"])
+@pytest.mark.also_through("intercepted")
 async def test_a_frame_that_is_too_deep(upstream, client, extra):
     async with client.session.ws_connect(f"{client.url}/responses") as socket:
         await socket.send_str(body_with(nested(100_000), extra).decode())

@@ -170,6 +170,7 @@ async def test_a_request_under_way_when_writes_are_lost_builds_on_none(proxy, ag
     assert checks.store_faults(started.store.database.path) == []
 
 
+@pytest.mark.also_through("workers")
 async def test_a_disk_too_full_for_the_store_and_the_log(upstream, serve, agent):
     upstream.window = WINDOW
     server = await serve("--window", WINDOW)

@@ -34,6 +34,7 @@ def on_summaries(answer):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.also_through("intercepted", fault="reset")
 async def test_a_bad_summary_gives_a_checkpoint_without_one(upstream, proxy, agent, fault):
     upstream.intercept, counted = on_summaries(FAULTS[fault]), checks.faults_counted("producer")
     replies = await (await agent((await proxy(window=WINDOW)).url)).grow(10, 600)

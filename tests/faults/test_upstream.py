@@ -25,6 +25,7 @@ def on_turns(answer):
 
 @pytest.mark.parametrize("then", ["reset", "end"])
 @pytest.mark.parametrize("transport", ["history", "websocket"])
+@pytest.mark.also_through("intercepted")
 async def test_a_stream_cut_at_any_byte_ends_in_an_error_and_is_not_resent(upstream, proxy, agent, transport, then):
     upstream.websocket = False
     client = await agent((await proxy()).url, transport)
@@ -42,6 +43,7 @@ async def test_a_stream_cut_at_any_byte_ends_in_an_error_and_is_not_resent(upstr
     await client.step()
 
 
+@pytest.mark.also_through("intercepted")
 async def test_the_error_that_ends_a_stream_is_numbered_after_its_events(upstream, proxy, agent):
     client = await agent((await proxy()).url)
     upstream.intercept = on_turns(lambda call: stream(call, encoded(response_events()[:6]), then="reset"))
@@ -50,6 +52,7 @@ async def test_the_error_that_ends_a_stream_is_numbered_after_its_events(upstrea
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+@pytest.mark.also_through("intercepted")
 async def test_events_split_at_any_byte_pass_unchanged(upstream, proxy, agent, newline):
     started = await proxy()
     client, rng = await agent(started.url), random.Random(0)
@@ -69,6 +72,7 @@ async def raw_answer(client):
 
 
 @pytest.mark.parametrize("events_sent", [None, 0, 1, 4], ids=["no headers", "no events", "no output", "no end"])
+@pytest.mark.also_through("intercepted")
 async def test_a_stall_ends_in_a_timeout(upstream, proxy, agent, events_sent):
     client = await agent((await proxy(timeout=SILENCE)).url)
     opening = encoded(response_events()[: events_sent or 0])
@@ -79,6 +83,7 @@ async def test_a_stall_ends_in_a_timeout(upstream, proxy, agent, events_sent):
     await eventually(lambda: [call.cancelled for call in upstream.calls] == [True])
 
 
+@pytest.mark.also_through("intercepted")
 async def test_an_upstream_that_never_reads_a_large_body_times_out(proxy, agent, stack):
     deaf = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     client = await agent((await proxy(upstream=f"http://127.0.0.1:{deaf.getsockname()[1]}/v1", timeout=SILENCE)).url)
@@ -87,6 +92,7 @@ async def test_an_upstream_that_never_reads_a_large_body_times_out(proxy, agent,
     assert_clear_error(reply, "upstream_timeout", 504)
 
 
+@pytest.mark.also_through("intercepted")
 async def test_an_upstream_that_is_down(proxy, agent, stack):
     closed = stack.enter_context(socket.socket())
     closed.bind(("127.0.0.1", 0))
@@ -96,6 +102,7 @@ async def test_an_upstream_that_is_down(proxy, agent, stack):
 
 
 @pytest.mark.parametrize("fault", ["upstream_timeout", "upstream_disconnected"])
+@pytest.mark.also_through("intercepted")
 async def test_a_websocket_that_stalls_or_breaks_mid_response(upstream, proxy, agent, fault):
     client = await agent((await proxy(timeout=1 if fault == "upstream_timeout" else 60)).url, "websocket")
     await client.step()
@@ -110,6 +117,7 @@ async def test_a_websocket_that_stalls_or_breaks_mid_response(upstream, proxy, a
     await client.step()
 
 
+@pytest.mark.also_through("intercepted")
 async def test_an_idle_websocket_is_no_stall(proxy, agent):
     client = await agent((await proxy(timeout=0.8)).url, "websocket")
     await client.step()
@@ -118,6 +126,7 @@ async def test_an_idle_websocket_is_no_stall(proxy, agent):
 
 
 @pytest.mark.parametrize("transport", ["history", "history_plain", "chain"])
+@pytest.mark.also_through("intercepted", transport="history")
 async def test_a_429_reaches_the_client_with_its_retry_after(upstream, proxy, agent, transport):
     client = await agent((await proxy(window=4_000)).url, transport)
     await client.grow(9, 500)
@@ -168,6 +177,7 @@ async def test_without_usage_a_long_conversation_still_fits(upstream, proxy, age
 @pytest.mark.parametrize(
     ("status", "body"), [(502, b"<html>Bad gateway</html>"), (200, b""), (200, b"[1]"), (200, b'{"output":7,"id":[]}')]
 )
+@pytest.mark.also_through("intercepted")
 async def test_an_answer_in_no_known_shape_passes_unchanged(upstream, proxy, agent, status, body):
     client = await agent((await proxy()).url, "chain", stream=False)
     upstream.intercept = on_turns(lambda call: web.Response(status=status, body=body, content_type="text/html"))
@@ -175,6 +185,7 @@ async def test_an_answer_in_no_known_shape_passes_unchanged(upstream, proxy, age
     assert (reply.status, reply.raw) == (status, body)
 
 
+@pytest.mark.also_through("intercepted")
 async def test_a_plain_answer_that_is_cut_short(upstream, proxy, agent):
     async def half(call):
         answer = web.StreamResponse(headers={"content-type": "application/json", "content-length": "900"})
@@ -189,6 +200,7 @@ async def test_a_plain_answer_that_is_cut_short(upstream, proxy, agent):
 
 
 @pytest.mark.parametrize("fault", ["refusal", "reset", "plain"])
+@pytest.mark.also_through("intercepted")
 async def test_a_fault_in_the_round_after_a_recall_ends_the_one_stream(upstream, proxy, agent, fault):
     client = await agent((await proxy(window=4_000)).url)
     await client.grow(10, 500)

@@ -14,6 +14,7 @@ from yarl import URL
 pytest.importorskip("mitmproxy")
 
 from foldline.server.intercept.proxy import intercepting
+from tests.support.relays import listening, splice
 
 
 @functools.cache
@@ -48,20 +49,3 @@ async def tunnel(proxy_url, host, port):
     writer.write(f"CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n\r\n".encode())
     assert b" 200 " in await reader.readuntil(b"\r\n\r\n")
     return reader, writer
-
-
-async def splice(near, far):
-    async def pump(reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            while data := await reader.read(1 << 16):
-                writer.write(data)
-                await writer.drain()
-
-    await asyncio.gather(pump(near[0], far[1]), pump(far[0], near[1]))
-
-
-@contextlib.asynccontextmanager
-async def listening(handler):
-    server = await asyncio.start_server(handler, "127.0.0.1", 0)
-    with contextlib.closing(server):
-        yield server.sockets[0].getsockname()[1]

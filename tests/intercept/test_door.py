@@ -18,7 +18,8 @@ from yarl import URL
 from foldline.errors import ConfigError
 from foldline.server.app import Options
 from foldline.server.intercept.routes import ApiBase
-from tests.intercept.door import intercepted, intercepting, listening, opened, splice
+from tests.intercept.door import intercepted, intercepting, opened
+from tests.support.relays import listening, splice
 from tests.support.upstream import MODEL, FakeUpstream
 
 BODY = {"model": MODEL, "input": "Hello."}
