@@ -119,6 +119,7 @@ async def test_no_spelling_of_the_path_passes_ungoverned(through, upstream):
     assert upstream.calls == []
 
 
+@pytest.mark.expects_fault("foldline")
 async def test_a_failing_hook_does_not_let_the_request_past(through, upstream, monkeypatch):
     session, _ = await through(upstream)
     monkeypatch.setattr(ApiBase, "own_target", lambda *_: 1 / 0)
