@@ -40,10 +40,11 @@ def env(secure, tmp_path, tmp_path_factory):
 
 
 @contextlib.asynccontextmanager
-async def started(output, ready, *command, env):
+async def started(output, ready, *command, env, guarded=True):
     with output.open("wb") as file:
         process = await asyncio.create_subprocess_exec(*map(str, command), stdout=file, stderr=file, env=env)
-    guard.watch(output)
+    if guarded:
+        guard.watch(output)
     try:
         await eventually(lambda: process.returncode is not None or ready in output.read_text(), 60)
         assert process.returncode is None, output.read_text()
@@ -116,14 +117,15 @@ async def test_the_addon_compacts_in_mitmdump_and_outlives_a_reload(secure, env,
     output, script = tmp_path / "output", tmp_path / ADDON.name
     script.write_bytes(ADDON.read_bytes())
     command = mitmdump(secure, env, script, foldline_window=4000)
-    async with started(output, "Foldline governs", *command, env=env | {"PYTHONUNBUFFERED": "1"}) as process:
+    unbuffered = env | {"PYTHONUNBUFFERED": "1"}
+    async with started(output, "Foldline governs", *command, env=unbuffered, guarded=False) as process:
         proxy = "http://" + re.search(r"listening at (127\.0\.0\.1:\d+)", output.read_text())[1]
         certificate = Path(env["HOME"], "own-mitmproxy", "mitmproxy-ca-cert.pem")
         await (await behind(agent, secure, proxy, certificate, "history")).grow(20)
         script.touch()
         await eventually(lambda: output.read_text().count("Foldline governs") == 2)
         await (await behind(agent, secure, proxy, certificate, "websocket")).grow(20)
-        assert "Traceback" not in output.read_text()  # later, mitmdump may log its own for the open connections
+        guard.watch(output.read_text())  # later, mitmdump may log tracebacks of its own for the open connections
         process.terminate()
         assert await process.wait() == 0
     assert (len(secure.turns), secure.refusals) == (40, [])
