@@ -3,11 +3,12 @@
 import base64
 import io
 import random
+from itertools import pairwise
 
 from PIL import Image, PngImagePlugin
 
-from foldline.simulator.billing import input_tokens, text_of
-from foldline.simulator.rules import check_items, followers_in
+from foldline.simulator.billing import Meter, text_of
+from foldline.simulator.rules import check_items
 from foldline.simulator.shapes import (
     DEFAULT_FAMILY,
     assistant,
@@ -17,6 +18,7 @@ from foldline.simulator.shapes import (
     function_tool,
     new_id,
     seal,
+    type_of,
     user,
 )
 
@@ -88,3 +90,17 @@ def history(steps, tokens=300, seed=0, task="Fix the failing test."):
 def check_rewrite(rewritten, original):
     """Raise the Refusal that `rewritten` would get from an API that wrote the model's items in `original`."""
     check_items(rewritten, followers=followers_in(original), family=None)
+
+
+def followers_in(items):
+    """For each reasoning item's id, the id of the item that the model wrote next."""
+    return {
+        item["id"]: after["id"]
+        for item, after in pairwise(items)
+        if type_of(item) == "reasoning" and item.get("id") and after.get("id")
+    }
+
+
+def input_tokens(body):
+    """The size of a request that holds its whole history as a list."""
+    return Meter().tokens(body, body["input"])

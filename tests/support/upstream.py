@@ -18,6 +18,7 @@ from foldline.simulator.billing import text_of
 from foldline.simulator.rules import OverflowRefusal, Refusal
 from foldline.simulator.server import SimulatedCall, Simulator, json_answer, own_input, refusal_answer, scripted
 from tests.support import dialects, items, state
+from tests.support.items import followers_in
 from tests.support.sockets import Connection
 
 if sys.version_info >= (3, 14):
@@ -163,7 +164,7 @@ class FakeUpstream(Simulator):
 
     def learn(self, history):
         """Treat the model's items in a made-up history as its own, so that reasoning is tied to its followers."""
-        self._followers |= rules.followers_in(history)
+        self._followers |= followers_in(history)
 
     def account(self, key):
         return self._accounts[self.same_account.get(key, key)]

@@ -1,8 +1,7 @@
 """The commands that read the store. Each imports what it needs when it runs, so that `--help` stays quick."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,12 +14,6 @@ from foldline.cli.options import (
     complete_any_id,
     existing_store,
 )
-
-
-class By(StrEnum):
-    ACCOUNT = "account"
-    MODEL = "model"
-    DAY = "day"
 
 
 def register(app: typer.Typer) -> None:
@@ -94,7 +87,9 @@ def diff(
 
 
 def usage(
-    by: Annotated[By, typer.Option(case_sensitive=False, help="What each row is.")] = By.ACCOUNT,
+    by: Annotated[
+        Literal["account", "model", "day"], typer.Option(case_sensitive=False, help="What each row is.")
+    ] = "account",
     days: Annotated[int, typer.Option(min=1, max=400, help="How many UTC days, today included.")] = 30,
     account: AccountOption = None,
     store: StoreOption = None,
@@ -107,15 +102,15 @@ def usage(
     since = lookup.days_back(days)
     with existing_store(store) as opened:
         among = None if account is None else lookup.accounts(opened, account)
-        parts = queries.usage(opened.database, by.value, since, among)
-    if by is By.DAY:
+        parts = queries.usage(opened.database, by, since, among)
+    if by == "day":
         for part in parts:
             part.key = part.name = wording.day(part.key)
     if json:
         rows, total = [reports.totals_json(part) for part in parts], reports.totals_json(queries.total(parts))
         terminal.print_json({"since": since, "by": by, "rows": rows, "total": total})
     elif parts:
-        reports.print_usage(parts, by.value)
+        reports.print_usage(parts, by)
     else:
         terminal.note(f"No usage since {wording.moment(since)} UTC.")
 

@@ -40,7 +40,7 @@ def intercept(
     cache_mb: serve.CacheOption = 256,
     timeout: serve.TimeoutOption = 600,
     grace: serve.GraceOption = 120,
-    log_level: serve.LogLevelOption = serve.LogLevel.info,
+    log_level: serve.LogLevelOption = "info",
 ) -> None:
     """Run as an HTTPS proxy on loopback, for clients whose URL can't be changed."""
     require_mitmproxy()
@@ -48,7 +48,7 @@ def intercept(
     from foldline.server import process
     from foldline.server.app import Options
 
-    logs.configure(log_level.value)
+    logs.configure(log_level)
     options = Options(
         port=port,
         window=window,
@@ -67,9 +67,11 @@ async def _intercept(options: "Options", upstreams: list[str]) -> None:
     from foldline.server import process
     from foldline.server.intercept.proxy import intercepting
 
-    async with intercepting(options, upstreams) as door:
-        own = door.proxies[0]
-        lines = [f"export {name}={shlex.quote(value)}" for name, value in door.variables.items()]
+    async with intercepting(options, upstreams) as interceptor:
+        own = interceptor.proxies[0]
+        lines = [f"export {name}={shlex.quote(value)}" for name, value in interceptor.variables.items()]
         lines.append(f"# Metrics: {own.origin}/metrics")
-        names = [proxy.engine.services.upstream.name for proxy in door.proxies]
-        await process.until_stopped(lambda: process.announce(door.origin, " ".join(names), lines, own.dashboard_url))
+        names = [proxy.engine.services.upstream.name for proxy in interceptor.proxies]
+        await process.until_stopped(
+            lambda: process.announce(interceptor.origin, " ".join(names), lines, own.dashboard_url)
+        )

@@ -1,4 +1,4 @@
-"""The command's entry point. Whatever goes wrong by the user's hand is one line on standard error."""
+"""The command's entry point. A user's mistake is reported as one line on standard error."""
 
 import sys
 from typing import Annotated

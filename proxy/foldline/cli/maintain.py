@@ -1,4 +1,4 @@
-"""The commands that change or check the store. Proxies may be running: they learn of changes through orders."""
+"""The commands that change or check the store. Proxies may be running: they learn of changes by polling the store."""
 
 import secrets
 import sys
@@ -20,7 +20,7 @@ from foldline.errors import ConfigError, StoreError
 if TYPE_CHECKING:
     from foldline.store import Store
 
-_NOTICE_SECONDS = 0.6  # a proxy reads orders, and writes out what it has batched, every 0.2 s
+_NOTICE_SECONDS = 0.6  # a proxy polls for commands, and writes out what it has batched, every 0.2 s
 
 
 def compact(
@@ -31,11 +31,13 @@ def compact(
 ) -> None:
     """Have a conversation compacted at its next request."""
     from foldline.console import lookup, terminal
+    from foldline.store.records import OperatorCommand
 
     action = "reset" if reset else "now"
     with existing_store(store) as opened:
         id = lookup.conversation(opened, conversation).id
-        _order(opened, action, id)
+        opened.commit([OperatorCommand(secrets.token_hex(8), action, id, time.time())])
+    time.sleep(_NOTICE_SECONDS)  # for the running proxies to see it
     if json:
         terminal.print_json({"conversation": id, "action": action})
     else:
@@ -117,14 +119,6 @@ def verify(
         verdict = f"has {counted(len(faults), 'fault')}" if faults else "is sound"
         terminal.say(f"The store {opened.database.name} {verdict}.", "red" if faults else "green")
     raise typer.Exit(bool(faults))
-
-
-def _order(store: "Store", action: str, conversation: str) -> None:
-    """Returns once the running proxies have seen it."""
-    from foldline.store.records import OperatorCommand
-
-    store.commit([OperatorCommand(secrets.token_hex(8), action, conversation, time.time())])
-    time.sleep(_NOTICE_SECONDS)
 
 
 def _confirm(what: str) -> None:

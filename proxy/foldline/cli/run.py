@@ -1,5 +1,6 @@
 """`foldline run`. It imports what it needs when it runs, so that `--help` stays quick."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -33,19 +34,17 @@ def run(
     log: Annotated[
         Path | None, typer.Option(envvar="FOLDLINE_LOG", metavar="FILE", help="Append the proxy's log to this file.")
     ] = None,
-    log_level: serve.LogLevelOption = serve.LogLevel.info,
+    log_level: serve.LogLevelOption = "info",
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Leave out the closing account.")] = False,
 ) -> None:
     """Run a command behind a private proxy, and end as it ends."""
     if intercept:
         require_mitmproxy()
-    import os
-
     from foldline.launch import child, clients, private
     from foldline.server.app import Options
 
     client = clients.client_of(command, os.environ, upstream)
     options = Options(client.upstream, port=0, window=window, store=store, policy=policy, timeout=timeout)
-    with private.logging_to(log, log_level.value):
+    with private.logging_to(log, log_level):
         status = private.run_behind(client, options, intercept=intercept, quiet=quiet)
     child.end_as(status)

@@ -1,19 +1,12 @@
 """`foldline serve`, and the options of every command that runs a proxy."""
 
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from foldline.cli.options import StoreOption, finite
 
 DEFAULT_UPSTREAM = "https://api.openai.com/v1"
-
-
-class LogLevel(StrEnum):
-    info = "info"
-    warning = "warning"
-    error = "error"
 
 
 def _seconds(variable: str, meaning: str) -> Any:
@@ -40,7 +33,8 @@ PolicyOption = Annotated[
     ),
 ]
 LogLevelOption = Annotated[
-    LogLevel, typer.Option(envvar="FOLDLINE_LOG_LEVEL", case_sensitive=False, help="The least that is logged.")
+    Literal["info", "warning", "error"],
+    typer.Option(envvar="FOLDLINE_LOG_LEVEL", case_sensitive=False, help="The least that is logged."),
 ]
 TokenOption = Annotated[
     str | None,
@@ -68,11 +62,11 @@ def serve(
     cache_mb: CacheOption = 256,
     timeout: TimeoutOption = 600,
     grace: GraceOption = 120,
-    log_level: LogLevelOption = LogLevel.info,
+    log_level: LogLevelOption = "info",
 ) -> None:
     """Run the proxy."""
     from foldline.server import process
     from foldline.server.app import Options
 
     options = Options(upstream, host, port, window, store, policy, token, cache_mb, timeout, grace)
-    process.serve(options, workers, log_level.value)
+    process.serve(options, workers, log_level)

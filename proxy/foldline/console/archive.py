@@ -4,6 +4,7 @@ A history may be hundreds of thousands of items, so they stay as bytes until som
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -18,6 +19,7 @@ from foldline.store import Store, queries
 from foldline.store.records import Checkpoint, Conversation
 
 REDACTED = "Any text that the policy redacts was never archived."
+_DAMAGED = "this conversation's records are damaged; `foldline verify` says how"
 _NOTHING = (
     "Nothing of this conversation was archived. Under `store: false`, no items are kept before the first checkpoint,"
     " and none at all if the policy sets `archive = false`. A response that its client deletes leaves the archive."
@@ -86,10 +88,8 @@ def cursor_position(store: Store, chain: ArchivedItems, checkpoint: Checkpoint) 
 
 
 def items_in(blob: bytes) -> list[Item]:
-    try:
+    with _decoding():
         return decode_stored(blob or b"[]")
-    except ValueError:
-        raise _damaged() from None
 
 
 def stored_item(raw: bytes) -> Item:
@@ -99,22 +99,22 @@ def stored_item(raw: bytes) -> Item:
 def read_chain(store: Store, segment_id: str) -> ArchivedItems:
     segments = store.segments(segment_id)
     if segments is None:
-        raise _damaged()
+        raise StoreError(_DAMAGED)
     chain = ArchivedItems()
-    try:
+    with _decoding():
         for segment in segments:
             text = segment.items.decode()
             chain.raw += [text[start:end].encode() for _, start, end in jsonio.elements(text, text.index("[") + 1)]
             chain.ends[segment.id], chain.digest = len(chain.raw), segment.digest
             chain.redacted |= segment.redacted
-    except ValueError:
-        raise _damaged() from None
     return chain
 
 
 def read_archive(store: Store, conversation: Conversation) -> Archive:
     checkpoint = store.checkpoint(conversation.checkpoint)
-    fields = _turn_context(checkpoint) | {"model": jsonio.dumps(conversation.model)}
+    with _decoding():
+        fields = jsonio.encoded_members(checkpoint.turn_context) if checkpoint and checkpoint.turn_context else {}
+    fields["model"] = jsonio.dumps(conversation.model)
     archive = Archive(checkpoint, fields, items_in(fields.pop("preamble", b"")), ArchivedItems())
     link = queries.latest_link(store.database, conversation.id)
     own = queries.latest_segment(store.database, conversation.id)
@@ -146,12 +146,9 @@ def _inherited(store: Store, checkpoint: Checkpoint, conversation: Conversation)
     return chain
 
 
-def _turn_context(checkpoint: Checkpoint | None) -> dict[str, bytes]:
+@contextmanager
+def _decoding() -> Iterator[None]:
     try:
-        return jsonio.encoded_members(checkpoint.turn_context) if checkpoint and checkpoint.turn_context else {}
+        yield
     except ValueError:
-        raise _damaged() from None
-
-
-def _damaged() -> StoreError:
-    return StoreError("this conversation's records are damaged; `foldline verify` says how")
+        raise StoreError(_DAMAGED) from None

@@ -20,6 +20,8 @@ _HEADROOM = 1.5  # the uncompacted line may run off the top, rather than flatten
 
 @dataclass(slots=True)
 class Chart:
+    """What the template draws, as SVG paths and pixel positions, for at most `TURNS` turns."""
+
     turns: range  # those shown, counted from 0
     total: int
     sent: str
@@ -36,7 +38,7 @@ class Chart:
 
 
 def chart(steps: list[TurnSize], events: list[Event], until: int) -> Chart:
-    """Of the stretch that ends at turn `until`, or the nearest whole one."""
+    """The chart of the `TURNS` turns that end at `until`, moved if need be to lie within the conversation."""
     stop = min(max(until, TURNS), len(steps))
     turns = range(max(stop - TURNS, 0), stop)
     _, raw, sent, limits, _ = map(list, zip(*steps[turns.start : stop], strict=True))
@@ -66,6 +68,8 @@ def chart(steps: list[TurnSize], events: list[Event], until: int) -> Chart:
 
 @dataclass(slots=True)
 class _Scale:
+    """Maps a turn to x and a token count to y. `tokens` is the count at the top of the plot."""
+
     turns: range
     tokens: int
 
@@ -83,15 +87,10 @@ class _Scale:
 
     def levels(self, limits: list[int]) -> str:
         """Level lines across the plot, broken where the limit is unknown or off the scale."""
-        changes = [(float(LEFT), limits[0])]
-        changes += [
-            (self.x(index), new)
-            for index, (old, new) in enumerate(pairwise(limits), self.turns.start + 1)
-            if new != old
-        ]
-        ends = [x for x, _ in changes[1:]] + [RIGHT]
-        spans = zip(changes, ends, strict=True)
-        return "".join(f"M{x} {self.y(limit)}H{end}" for (x, limit), end in spans if 0 < limit <= self.tokens)
+        starts = [at for at in range(len(limits)) if not at or limits[at] != limits[at - 1]]
+        edges = [float(LEFT), *(self.x(self.turns.start + at) for at in starts[1:]), RIGHT]
+        spans = zip((limits[at] for at in starts), pairwise(edges), strict=True)
+        return "".join(f"M{x} {self.y(limit)}H{end}" for limit, (x, end) in spans if 0 < limit <= self.tokens)
 
 
 def _marks(steps: list[TurnSize], events: list[Event], scale: _Scale) -> list[tuple[float, Event]]:

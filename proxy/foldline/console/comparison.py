@@ -14,12 +14,16 @@ from foldline.store.records import Checkpoint
 
 @dataclass(slots=True)
 class Entry:
+    """An item on one side of a comparison, and what the checkpoint did with it."""
+
     item: Item
     fate: str  # "kept" or "cut" on both sides; "folded" only before, and "written" only after
 
 
 @dataclass(slots=True)
 class Comparison:
+    """A request's items before and after a checkpoint. `before` is empty if they were not archived."""
+
     checkpoint: queries.CheckpointInfo
     before: list[Entry]
     after: list[Entry]

@@ -1,4 +1,4 @@
-"""The dashboard's door, to be mounted at /ui/.
+"""The dashboard's web application, to be mounted at /ui/.
 
 It only reads. Nothing but the stylesheet is served without the token, and no page may run a script or load anything
 from elsewhere. Its work has threads of its own, so a slow page never holds up a proxied request's call to the store.
@@ -35,9 +35,9 @@ _HEADERS = {
 
 
 def dashboard(store: Store, token: str) -> web.Application:
-    door = _Door(store, token)
+    site = _Dashboard(store, token)
     app = web.Application()
-    app.cleanup_ctx.append(door.threads)
+    app.cleanup_ctx.append(site.threads)
     stylesheet = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
 
     async def style(request: web.Request) -> web.Response:
@@ -45,11 +45,13 @@ def dashboard(store: Store, token: str) -> web.Application:
 
     app.router.add_get("/style.css", style)
     for path, page in (_PAGES | {"": "conversations", "/{id:.*}": ""}).items():
-        app.router.add_get(path, door.handler(page))
+        app.router.add_get(path, site.handler(page))
     return app
 
 
-class _Door:
+class _Dashboard:
+    """Checks the token or the session cookie, and renders pages in its own threads."""
+
     def __init__(self, store: Store, token: str) -> None:
         if not token:
             raise ConfigError("the dashboard needs a token")
@@ -75,7 +77,7 @@ class _Door:
         return handle
 
     def _sign_in(self, request: web.Request) -> web.Response:
-        """Takes the token out of the address bar."""
+        """Sets the session cookie and redirects, which takes the token out of the address bar."""
         response = web.Response(
             status=303, headers=_HEADERS | {"Location": str(request.rel_url.without_query_params("token"))}
         )

@@ -1,4 +1,4 @@
-"""What an operator means by a name. Anything short of one clear match is refused."""
+"""Find the conversation, checkpoint or account that an operator names. No match, or several, is an error."""
 
 import time
 
@@ -31,7 +31,7 @@ def checkpoint(store: Store, name: str) -> Checkpoint:
 
 
 def accounts(store: Store, name: str) -> list[str]:
-    """All that policy calls `name`, or the one whose id starts so."""
+    """The ids of all accounts that the policy calls `name`, or else the one id that starts with it."""
     named = queries.accounts(store.database, name)
     return named or [_only(queries.accounts_starting(store.database, name.strip().lower()), "account", name)]
 

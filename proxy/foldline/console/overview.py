@@ -8,6 +8,8 @@ from foldline.store.records import Conversation, Event, Turn
 
 @dataclass(slots=True)
 class Overview:
+    """What `foldline show` and the dashboard say of one conversation. It holds no message content."""
+
     conversation: Conversation
     shadow: bool
     lineage: list[tuple[int, Conversation]]

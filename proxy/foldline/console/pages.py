@@ -22,6 +22,8 @@ _ROWS, _ITEMS, _CALLS, _ACCOUNTS = 50, 100, 12, 5
 
 @dataclass(slots=True)
 class Page(Generic[T]):
+    """One page of a long list. `number` runs from 1 to `last`, and `start` is the index of its first row."""
+
     rows: Sequence[T]
     number: int
     last: int

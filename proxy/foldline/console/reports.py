@@ -41,12 +41,8 @@ def overview_json(overview: Overview) -> Json:
 
 def comparison_json(comparison: Comparison) -> Json:
     def described(entry: Entry) -> Json:
-        return {
-            "fate": entry.fate,
-            "kind": wording.kind(entry.item),
-            "tokens": entry.item.tokens,
-            "text": entry.item.text,
-        }
+        item = entry.item
+        return {"fate": entry.fate, "kind": wording.kind(item), "tokens": item.tokens, "text": item.text}
 
     sides = {"before": [*map(described, comparison.before)], "after": [*map(described, comparison.after)]}
     return asdict(comparison.checkpoint) | {"notes": comparison.notes} | sides
@@ -117,18 +113,14 @@ def print_comparison(comparison: Comparison, *, full: bool) -> None:
     for title, entries in (("Before", comparison.before), ("After", comparison.after)):
         if entries:
             terminal.heading(f"{title}: {comparison.tally(entries)}")
-            (_print_whole if full else _print_brief)(entries)
+            (_print_whole if full else _print_abridged)(entries)
 
 
 def print_usage(parts: list[UsageTotals], by: Grouping) -> None:
     def row(name: str, part: UsageTotals) -> list[Cell]:
         counts = part.turns, part.input_tokens, part.cached_tokens, part.output_tokens, part.own_tokens, net_saved(part)
-        return [
-            name,
-            *map(amount, counts),
-            wording.saved_share(part),
-            amount(part.shadow_tokens) * bool(part.shadow_tokens),
-        ]
+        in_shadow = amount(part.shadow_tokens) if part.shadow_tokens else ""
+        return [name, *map(amount, counts), wording.saved_share(part), in_shadow]
 
     rows = [row(part.name or part.key, part) for part in parts]
     if len(parts) > 1:
@@ -181,7 +173,7 @@ def _part_of(which: str, count: int) -> str:
     return f" (the {which} {_LISTED} of {count:,})" * (count > _LISTED)
 
 
-def _print_brief(entries: list[Entry]) -> None:
+def _print_abridged(entries: list[Entry]) -> None:
     def row(entry: Entry) -> list[Cell]:
         item = entry.item
         return [(entry.fate, _FATES[entry.fate]), wording.kind(item), f"{item.tokens:,}", one_line(item.text, 120)]

@@ -39,7 +39,7 @@ def share(part: float, whole: float) -> str:
 
 
 def saved_share(totals: UsageTotals | Conversation, *, shadow: bool = False) -> str:
-    """Of the input that would have been billed with no compaction, which in shadow mode is what was billed."""
+    """Net savings as a share of the input with no compaction. In shadow mode, that is the input that was billed."""
     return share(net_saved(totals), totals.input_tokens + (0 if shadow else totals.saved_tokens))
 
 

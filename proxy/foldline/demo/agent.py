@@ -30,6 +30,8 @@ _BAR = 12
 
 @dataclass
 class _Step:
+    """One request by the agent, and what it did with the answer."""
+
     action: str
     calls: list[SimulatedCall]  # what the model got for it; more than one if it used recall
 
@@ -42,6 +44,8 @@ class _Step:
 
 @dataclass
 class _Run:
+    """One attempt at the task. It ends at the first error."""
+
     steps: list[_Step] = field(default_factory=list)
     workspace: Workspace = field(default_factory=Workspace)
     error: str = ""
@@ -117,9 +121,8 @@ def _report(alone: _Run, proxied: _Run, compactions: int) -> None:
     terminal.say(f"\nWithout Foldline: {_outcome(alone)}.")
     peak = max((call.tokens for step in proxied.steps for call in step.calls), default=0)
     terminal.say(f"With Foldline: {_outcome(proxied)}, with {compactions} compactions and at most {peak:,} tokens.")
-    for step in proxied.steps:
-        if len(step.calls) > 1 and proxied.finished:
-            terminal.say("The notice had been folded away. The model recalled it, unseen by the agent.")
+    if proxied.finished and any(len(step.calls) > 1 for step in proxied.steps):
+        terminal.say("The notice had been folded away. The model recalled it, unseen by the agent.")
 
 
 def _outcome(run: _Run) -> str:

@@ -23,6 +23,8 @@ _THINKING_SECONDS = 0.03  # time in which a summary can be prepared, as with a r
 
 @dataclass(frozen=True)
 class _Move:
+    """One tool call in the script."""
+
     tool: str
     arguments: dict[str, str]
     finding: str = ""  # what a summary says of it
@@ -72,6 +74,8 @@ _MOVES: tuple[_Move | str, ...] = (
 
 
 class ScriptedModel:
+    """Plays the script's moves in order, one a request. An instance serves one run."""
+
     def __init__(self) -> None:
         self._next, self._asked = 0, False
         self._made: dict[str, int] = {}  # each call's place in the script

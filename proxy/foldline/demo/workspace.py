@@ -132,6 +132,8 @@ def _changelog() -> str:
 
 
 class Workspace:
+    """The project's files and the tools that act on them. Test results follow from the files' current text."""
+
     def __init__(self) -> None:
         self._committed = {
             "CHANGELOG.md": _changelog(),

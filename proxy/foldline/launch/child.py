@@ -25,7 +25,10 @@ class LaunchError(Exception):
 
 
 async def run(command: list[str], variables: dict[str, str]) -> int:
-    """Its exit code, or minus the signal that killed it. From here on, no signal that is passed on stops us."""
+    """Runs the command, and returns its exit code or minus the signal that killed it.
+
+    From here on, the signals in `_PASSED_ON` go to the command and no longer stop this process.
+    """
     loop = asyncio.get_running_loop()
 
     def pass_on(number: int, _frame: object) -> None:
@@ -51,7 +54,10 @@ def _has_the_keyboard() -> bool:
 
 
 def end_as(status: int) -> NoReturn:
-    """A shell treats death by a signal apart from any exit code: after Ctrl-C, it stops its script."""
+    """Exits as the command did, by the same signal if one killed it.
+
+    A shell needs that to stop its script on Ctrl-C.
+    """
     if status < 0 and sys.platform != "win32":
         import resource
 

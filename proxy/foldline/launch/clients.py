@@ -16,6 +16,8 @@ _URL_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
 
 @dataclass(frozen=True)
 class LaunchedClient:
+    """The command that `foldline run` starts, and the upstream that it would use with no proxy."""
+
     command: list[str]
     upstream: str
     codex: Codex | None = None

@@ -17,11 +17,14 @@ _SYSTEM_SETTINGS = Path("/etc/codex/config.toml")
 
 
 class Codex:
+    """The settings that one Codex command line would use: its `-c` overrides first, then its config files."""
+
     def __init__(self, command: list[str], environment: Mapping[str, str]) -> None:
         self._command, self._environment = command, environment
         self._arguments = command[: command.index("--")] if "--" in command else command
         self._home = Path(environment.get("CODEX_HOME") or Path.home() / ".codex")
-        self._layers = [*self._overrides(), *map(_read_settings, self._files())]  # the first that has a key wins
+        overrides = [_override(text) for _, text in self._given("-c", "--config")]
+        self._layers = [*overrides[::-1], *map(_read_settings, self._files())]  # the first that has a key wins
         provider = "oss" if "--oss" in self._arguments else self._setting("model_provider") or "openai"
         self._url_key = _BUILT_IN_URL if provider == "openai" else f"model_providers.{provider}.base_url"
         if provider != "openai" and not self._setting(self._url_key):
@@ -44,8 +47,11 @@ class Codex:
         return any(url.rstrip("/").endswith(clients.CHATGPT_BASE) for url in (upstream, self._own_url()))
 
     def pointed_at(self, url: str, window: int | None) -> list[str]:
-        """The overrides follow the user's own: a subcommand's replace those before it. Having one also keeps
-        Codex from using its shared background server, which knows nothing of this proxy."""
+        """The command with `url` as its base URL.
+
+        The overrides go after the user's own, because a subcommand's overrides replace earlier ones. Any override also
+        stops Codex from using its shared background server, which would bypass this proxy.
+        """
         overrides = ["-c", f"{self._url_key}={jsonio.dumps(url).decode()}"]
         if (raised := clients.codex_window_for(window or 0)) and not any(_WINDOW in layer for layer in self._layers):
             overrides += ["-c", f"{_WINDOW}={raised}"]  # Codex lowers it to the most that the model allows
@@ -76,9 +82,6 @@ class Codex:
         profiles = [self._home / f"{name}.config.toml" for _, name in self._given("-p", "--profile")]
         own = [] if "--ignore-user-config" in self._arguments else [*profiles[-1:], self._home / "config.toml"]
         return [*own, _SYSTEM_SETTINGS]
-
-    def _overrides(self) -> list[dict[str, Any]]:
-        return [_override(text) for _, text in self._given("-c", "--config")][::-1]
 
     def _given(self, short: str, long: str) -> Iterator[tuple[int, str]]:
         """Each value of an option, with the place of the argument after it."""

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from foldline import logs
@@ -38,31 +38,23 @@ def run_behind(client: LaunchedClient, options: Options, *, intercept: bool, qui
 
 
 async def _run(client: LaunchedClient, options: Options, intercept: bool) -> int:
-    async with _door(client, options, intercept) as (url, variables):
-        return await child.run(client.command_for(url, options.window), variables)
-
-
-@asynccontextmanager
-async def _door(client: LaunchedClient, options: Options, intercept: bool) -> AsyncIterator[tuple[str, dict[str, str]]]:
-    """The base URL that the command should use, and the variables that it needs."""
     if intercept:
         from foldline.server.intercept.proxy import intercepting
 
-        async with intercepting(options, [options.upstream]) as door:
-            yield options.upstream, door.variables
-    else:
-        async with serving(options) as proxy:
-            yield client.url_at(proxy), client.variables_for(proxy.url) | _direct_to_loopback()
+        async with intercepting(options, [options.upstream]) as interceptor:
+            return await child.run(client.command_for(options.upstream, options.window), interceptor.variables)
+    async with serving(options) as proxy:
+        variables = client.variables_for(proxy.url) | _direct_to_loopback()
+        return await child.run(client.command_for(client.url_at(proxy), options.window), variables)
 
 
 def _direct_to_loopback() -> dict[str, str]:
-    """A network's proxy can't reach this machine's loopback, and must not be sent the key."""
+    """Exempts 127.0.0.1 from any HTTP proxy in the environment, which couldn't reach it and must not see the key."""
     if not any(os.environ.get(name) for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")):
         return {}
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    return (
-        {} if exempt == "*" else dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, [exempt, "127.0.0.1"])))
-    )
+    hosts = f"{exempt},127.0.0.1" if exempt else "127.0.0.1"
+    return {} if exempt == "*" else {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 def _say(lines: list[str]) -> None:

@@ -1,7 +1,7 @@
 """A client's own changes to its settings: `x-foldline-policy: compact_at=0.6; budgets.index=2000`.
 
-A client tunes how its own history is compacted, and nothing that governs it. A key is adjustable only if it is listed
-here, so a new setting starts out locked.
+A client may tune how its own history is compacted, but not the operator's controls, such as quotas or redaction. A key
+is adjustable only if it is listed here, so a new setting starts out locked.
 """
 
 import tomllib

@@ -1,4 +1,4 @@
-"""A hook as a policy states it. `engine/hooks.py` runs it."""
+"""A hook as a policy states it. `compaction/hooks` runs it."""
 
 import base64
 import os
@@ -80,12 +80,10 @@ class Hook(Table):
             raise BadKeyError("command", "holds a NUL character")
         loading = info.context or {}
         self._folder = loading.get("folder", self._folder)
-        if loading.get("check_hooks"):
-            self._check_machine()
-        return self
-
-    def _check_machine(self) -> None:
+        if not loading.get("check_hooks"):
+            return self
         if self.url:
             self.signing_key()
         elif not shutil.which(self.program):
             raise BadKeyError("command", "its first word is not a program that can be run here; there is no shell")
+        return self

@@ -3,7 +3,6 @@
 import re
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ def load_policy(
     if name_or_path.lower() in PRESETS:
         return Policy(name_or_path.lower(), _preset(name_or_path))
     path = Path(name_or_path)
-    document = _Loader(check_hooks, before_reading).load(path, ())
+    document = _load(path, (), check_hooks, before_reading)
     _check_account_names(path, document)
     return Policy(path.stem, document)
 
@@ -39,25 +38,22 @@ def _error(where: object, cause: object) -> ConfigError:
     return ConfigError(one_line(f"{where}: {cause}"))
 
 
-@dataclass(frozen=True)
-class _Loader:
-    check_hooks: bool
-    before_reading: Callable[[Path], None]
-
-    def load(self, path: Path, extended_by: tuple[Path, ...]) -> Document:
-        where = f"{extended_by[-1]}: extends: {path}" if extended_by else path
-        if path in extended_by or len(extended_by) > _LONGEST_CHAIN:
-            raise _error(where, f"the files extend each other in a circle, or more than {_LONGEST_CHAIN} deep")
-        self.before_reading(path)
-        context = {"folder": path.absolute().parent, "check_hooks": self.check_hooks}
-        try:
-            document = Document.model_validate(_read(path, where), context=context)
-            base = document.extends or "default"
-            if base.lower() in PRESETS:
-                return document.extending(_preset(base))
-            return document.extending(self.load(path.parent / base, (*extended_by, path)))
-        except ValidationError as error:
-            raise _error(where, complaint(error)) from None
+def _load(
+    path: Path, extended_by: tuple[Path, ...], check_hooks: bool, before_reading: Callable[[Path], None]
+) -> Document:
+    where = f"{extended_by[-1]}: extends: {path}" if extended_by else path
+    if path in extended_by or len(extended_by) > _LONGEST_CHAIN:
+        raise _error(where, f"the files extend each other in a circle, or more than {_LONGEST_CHAIN} deep")
+    before_reading(path)
+    context = {"folder": path.absolute().parent, "check_hooks": check_hooks}
+    try:
+        document = Document.model_validate(_read(path, where), context=context)
+        base = document.extends or "default"
+        if base.lower() in PRESETS:
+            return document.extending(_preset(base))
+        return document.extending(_load(path.parent / base, (*extended_by, path), check_hooks, before_reading))
+    except ValidationError as error:
+        raise _error(where, complaint(error)) from None
 
 
 def _read(path: Path, where: object) -> dict[str, Any]:
@@ -76,13 +72,13 @@ def _read(path: Path, where: object) -> dict[str, Any]:
         raise _error(where, f"is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise _error(where, f"is not valid TOML: {error}") from None
-    if not tables:  # what an editor leaves for a moment while it saves; taking it would drop every safeguard
+    if not tables:  # an editor may empty the file while saving, and loading that would drop every safeguard
         raise _error(where, 'is empty; for the default policy, write extends = "default"')
     return tables
 
 
 def _check_account_names(path: Path, document: Document) -> None:
-    """A misspelt name would leave its account ungoverned without a word."""
+    """Refuses a rule for an unknown account. With a misspelt name, the rule would silently never apply."""
     if document.account_header:
         return
     names = [name.lower() for name in document.accounts]

@@ -31,16 +31,18 @@ class PatternMatch:
         return self._start, self._end
 
 
+@dataclass(unsafe_hash=True)
 class Pattern:
     """A Python regular expression in which `^` and `$` match at each line."""
 
-    def __init__(self, pattern: str) -> None:
-        if "\b" in pattern:
+    pattern: str
+
+    def __post_init__(self) -> None:
+        if "\b" in self.pattern:
             raise ValueError(r"""holds a backspace, which is what "\b" means in double quotes; use 'single quotes'""")
-        self.pattern = pattern
         try:
-            self._python = re.compile(pattern, re.MULTILINE)  # or `^password=.*` would miss all but the first line
-            self._translation = Translation(pattern, re.MULTILINE)
+            self._python = re.compile(self.pattern, re.MULTILINE)  # so that `^password=.*` sees every line
+            self._translation = Translation(self.pattern, re.MULTILINE)
             self._short = _SHORT if self._translation.ways(_SHORT) <= _FEW_WAYS else 0
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"is not a regular expression: {error}") from None
@@ -69,15 +71,6 @@ class Pattern:
             found = [self._python.match(text)] if anchored else self._python.finditer(text)
             spans = (match.span() for match in found if match)
         return (PatternMatch(*span) for span in spans)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pattern) and other.pattern == self.pattern
-
-    def __hash__(self) -> int:
-        return hash(self.pattern)
-
-    def __repr__(self) -> str:
-        return f"Pattern({self.pattern!r})"
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:

@@ -22,6 +22,8 @@ _LONGEST_CACHED_MODEL = 256  # the server bounds headers, but a model's name is 
 
 @dataclass(frozen=True, slots=True)
 class RequestFacts:
+    """All that a policy's rules can know about a request."""
+
     model: str
     account: str
     client: str
@@ -30,6 +32,8 @@ class RequestFacts:
 
 @dataclass(frozen=True, slots=True)
 class Resolved:
+    """The settings that one request gets, and where they came from."""
+
     settings: Settings
     label: str  # "policy/rule@hash", and "+header" if the client changed anything
     account_name: str  # its id, if it has no name
@@ -39,6 +43,8 @@ class Resolved:
 
 @dataclass(frozen=True, slots=True)
 class Condition:
+    """One test in a rule: `subject`, such as the model or a header, must match one of `globs`."""
+
     subject: str
     globs: tuple[str, ...]
     pattern: re.Pattern[str]
@@ -67,15 +73,15 @@ def _specific_first(glob: str) -> tuple[int, int]:
 
 
 class Policy:
+    """A loaded policy. It never changes, so its answers are cached; a reload makes a new one."""
+
     def __init__(self, name: str, document: Document) -> None:
         self.name, self.document = one_line(name), document
         self.account_header, self.credential_header = document.account_header, document.credential_header
         self.hash = hashlib.sha256(dumps(document.model_dump(mode="json"))).hexdigest()[:8]
         self.label = f"{self.name}@{self.hash}"
-        quotas = [table.quota.account for table in (document.defaults, *document.rules)]
-        self.governs_accounts = any(rule.match.account for rule in document.rules) or any(
-            quota is not None for quota in quotas
-        )
+        has_quota = any(table.quota.account is not None for table in (document.defaults, *document.rules))
+        self.governs_accounts = has_quota or any(rule.match.account for rule in document.rules)
         self._rules = [(rule, _conditions(rule.match)) for rule in document.rules]
         self._models = [
             (_any_of([glob]), document.models[glob]) for glob in sorted(document.models, key=_specific_first)
@@ -94,7 +100,7 @@ class Policy:
         return next((limits for pattern, limits in self._models if pattern.match(model)), None)
 
     def mismatches(self, caller: RequestFacts) -> dict[str, list[str]]:
-        """For each rule, why it doesn't match: nothing, if it does."""
+        """For each rule, the reasons why it doesn't match. The list is empty for a rule that does."""
         subjects = self._subjects(caller)
 
         def why(condition: Condition) -> str:

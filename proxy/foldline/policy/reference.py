@@ -27,7 +27,6 @@ _HEADINGS = {
     "Rule": "rules",
     "Match": "match",
 }
-_TYPES = {"integer": "integer", "number": "number", "string": "text", "boolean": "boolean"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤"}
 _NO_REAL_LIMIT = 10**9
 
@@ -63,15 +62,8 @@ def _section(name: str, table: Schema) -> str:
         for key, field in table["properties"].items()
         if key not in inherited
     ]
-    head = [
-        f"## {_HEADINGS[name]}",
-        "",
-        table["description"],
-        "",
-        "| Key | Value | Default | Meaning |",
-        "|---|---|---|---|",
-    ]
-    return "\n".join(head + rows)
+    head = f"## {_HEADINGS[name]}\n\n{table['description']}\n\n| Key | Value | Default | Meaning |\n|---|---|---|---|"
+    return "\n".join([head, *rows])
 
 
 def _kind(field: Schema) -> str:
@@ -89,7 +81,8 @@ def _kind(field: Schema) -> str:
     bounds = [
         f"{sign} {field[key]:,g}" for key, sign in _BOUNDS.items() if field.get(key, _NO_REAL_LIMIT) < _NO_REAL_LIMIT
     ]
-    return "regex" if field.get("format") == "regex" else f"{_TYPES[field['type']]} {', '.join(bounds)}".strip()
+    kind = "text" if field["type"] == "string" else field["type"]
+    return "regex" if field.get("format") == "regex" else f"{kind} {', '.join(bounds)}".strip()
 
 
 def _default(table: Schema, key: str) -> str:

@@ -10,16 +10,12 @@ from foldline.policy.values import (
     OptionalText,
     OptionalTokens,
     Pattern,
-    Period,
     PeriodChoice,
     ProducerChoice,
-    ProducerName,
     Share,
     Text,
     Tokens,
 )
-
-__all__ = ["Budgets", "Hook", "ModelLimits", "Period", "ProducerName", "Quota", "Settings"]
 
 CLIENT_CONTROLS = ("manual", "truncation", "context_management")
 
@@ -107,7 +103,7 @@ class Settings(Table):
 
     @property
     def prepares(self) -> bool:
-        """The steps that come while a summary is made are recent steps, so policy must keep some."""
+        """Whether to summarise in the background. Steps arrive meanwhile, so `recent_steps` must have room for them."""
         return self.background and self.budgets.recent_steps > 0
 
     def locks(self, key: str) -> bool:

@@ -26,6 +26,11 @@ def _stamp(path: Path) -> object:
 
 
 class PolicySource:
+    """Holds the policy in force, and reloads it when its files change.
+
+    A bad file leaves the last good policy in force.
+    """
+
     def __init__(self, policy: str | Path | Policy) -> None:
         self._name = "" if isinstance(policy, Policy) else str(policy)
         self._stamps: dict[Path, object] = {}

@@ -32,6 +32,8 @@ class BadKeyError(ValueError):
 
 
 class Table(BaseModel):
+    """Base of every table in a policy file. It is immutable, takes keys in any case, and refuses unknown ones."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
@@ -58,7 +60,10 @@ class Table(BaseModel):
         return known
 
     def under(self, other: "Table") -> Self:
-        """This table with whatever `other` states. Inner tables merge, and lists add up, so that none is shed."""
+        """This table overridden by what `other` sets.
+
+        Inner tables merge and lists add up, so no inherited entry is lost.
+        """
         changes: dict[str, Any] = {}
         for name in other.model_fields_set & type(self).model_fields.keys():
             old, new = getattr(self, name), getattr(other, name)

@@ -30,6 +30,8 @@ async def proxy_for(simulator: Simulator, policy: Policy, store: str | None = No
 
 @dataclass
 class HistoryClient:
+    """A Responses client that sends its whole history at each step, with `store: false`."""
+
     session: aiohttp.ClientSession
     url: str
     conversations: set[str] = field(default_factory=set)  # as Foldline named them
@@ -37,9 +39,7 @@ class HistoryClient:
     async def respond(self, fields: Json, history: Sequence[bytes]) -> Json:
         """The response, or an object with only `error`."""
         encoded = {name: jsonio.dumps(value) for name, value in (fields | {"store": False}).items()}
-        body = aiohttp.BytesIOPayload(
-            io.BytesIO(jsonio.join_object(encoded | {"input": jsonio.join_array([*history])}))
-        )
+        body = io.BytesIO(jsonio.join_object(encoded | {"input": jsonio.join_array([*history])}))
         async with self.session.post(f"{self.url}/responses", data=body, headers=_HEADERS) as answer:
             self.conversations.update(answer.headers.getall("x-foldline-conversation", ()))
             return jsonio.load_object(await answer.read())

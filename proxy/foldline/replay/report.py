@@ -19,6 +19,8 @@ _COLUMNS = ("policy~", "failed>", "compactions>", "peak>", "input>", "cached>", 
 
 @dataclass(frozen=True)
 class ReplayedFile:
+    """One transcript, with a bill for each policy."""
+
     file: Path
     replay: Replay
     bills: list[Bill]  # the first is with no proxy

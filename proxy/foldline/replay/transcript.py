@@ -22,7 +22,7 @@ _UNNAMED_MODEL = "replayed-model"
 
 @dataclass(frozen=True)
 class Prices:
-    """For a million tokens."""
+    """Dollars for a million tokens of each kind."""
 
     input: float
     cached: float
@@ -31,7 +31,7 @@ class Prices:
 
 @dataclass
 class Bill:
-    """The totals include Foldline's own calls."""
+    """What one replay cost under one policy. The totals include Foldline's own calls."""
 
     policy: str | None  # None: with no proxy, as if the window had no end
     steps: int = 0
@@ -54,14 +54,14 @@ class Bill:
 
 
 class _Repeater(Simulator):
-    """Bills each call and then forgets it, since together the calls are quadratic in size."""
+    """A simulated model that bills each call. It keeps no log, since every call holds the whole history."""
 
     def __init__(self, window: int, bill: Bill) -> None:
         self._bill, self._summary_tokens = bill, min(SUMMARY_TOKENS, window // 20)
         super().__init__(lambda call: "ok", lambda call: "summary " * self._summary_tokens, window)
 
     def context(self, call: SimulatedCall) -> list[Json]:
-        """Unjudged: saved transcripts lack ids and outputs that their requests had."""
+        """Skips validation, because saved transcripts lack ids and outputs that the real requests had."""
         return own_input(call.body)
 
     def admit(self, call: SimulatedCall) -> None:
@@ -77,6 +77,8 @@ class _Repeater(Simulator):
 
 
 class Replay:
+    """A transcript prepared for replay. Each run has its own proxy and store, so runs don't affect each other."""
+
     def __init__(self, transcript: Transcript, window: int | None) -> None:
         self.model = transcript.model or _UNNAMED_MODEL
         known = known_model(self.model)

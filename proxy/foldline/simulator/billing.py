@@ -121,8 +121,3 @@ class Meter:
             meaning = [type_of(item), item.get("role"), item.get("call_id"), sorted(map(str, _pieces(item)))]
             self._items[key] = item_tokens(item, original=original), _digest(jsonio.dumps(meaning))
         return self._items[key]
-
-
-def input_tokens(body: Json) -> int:
-    """The size of a request that holds its whole history as a list."""
-    return Meter().tokens(body, body["input"])

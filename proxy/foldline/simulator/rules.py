@@ -55,15 +55,6 @@ def written_by_model(item: Json) -> bool:
     return kind in CALLS or kind.endswith("_call") or kind in ("reasoning", "mcp_list_tools")
 
 
-def followers_in(items: Sequence[Json]) -> dict[str, str]:
-    """For each reasoning item's id, the id of the item that the model wrote next."""
-    return {
-        item["id"]: after["id"]
-        for item, after in pairwise(items)
-        if type_of(item) == "reasoning" and item.get("id") and after.get("id")
-    }
-
-
 def check_items(
     items: Sequence[Any],
     *,
@@ -73,8 +64,8 @@ def check_items(
 ) -> list[Json]:
     """Raise the API's refusal of `items`, or return them with their references resolved.
 
-    `followers` is what the API remembers of its own output (see `followers_in`), and `stored` the items that it
-    kept. With `family` None, any encrypted content passes.
+    `followers` maps each reasoning item's id to the id of the item that the model wrote next, and `stored` has the
+    items that the API stored. With `family` None, any encrypted content passes.
     """
     stored = stored or {}
     resolved = [_resolved(at, item, stored) for at, item in enumerate(items)]

@@ -77,7 +77,10 @@ def refusal_answer(refusal: Refusal) -> web.Response:
 
 
 class Simulator:
-    """Serves inside `async with`. `script` answers turns and `summarise` summary requests; either may raise Refusal."""
+    """A Responses API on loopback that serves inside `async with`.
+
+    `script` answers turns and `summarise` answers summary requests. Either may raise Refusal.
+    """
 
     def __init__(self, script: Script, summarise: Script, window: int | None = None) -> None:
         self.script, self.summarise, self.window = script, summarise, window
@@ -134,10 +137,8 @@ class Simulator:
         made = self.compaction(call)
         said = [shapes.listed(item) for item in call.items if item.get("role") == "user"]
         call.response = {"id": shapes.new_id("resp"), "object": "response.compaction", "created_at": int(time.time())}
-        call.response |= {
-            "output": [*said, made],
-            "usage": events.usage(call.tokens, call.cached, item_tokens(made), 0),
-        }
+        usage = events.usage(call.tokens, call.cached, item_tokens(made), 0)
+        call.response |= {"output": [*said, made], "usage": usage}
 
     async def _stream(self, call: SimulatedCall) -> web.StreamResponse:
         stream = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})

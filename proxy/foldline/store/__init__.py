@@ -1,8 +1,8 @@
 """Checkpoints, chains, usage and events, in SQLite or PostgreSQL.
 
 `records` says what is kept and `schema` how. `store` is all that the proxy uses, over `writes`, `erasure`
-and `deletion`. `tombstones` and `late` keep what was erased from coming back. `queries` and `audit` serve the commands
-and the dashboard. SQL is written once, over `database`, whose two dialects are `sqlite` and `postgres`.
+and `deletion`. `tombstones` and `stale_writes` keep what was erased from coming back. `queries` and `audit` serve the
+commands and the dashboard. SQL is written once, over `database`, whose two dialects are `sqlite` and `postgres`.
 """
 
 from foldline.store.store import Store, open_store

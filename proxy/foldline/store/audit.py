@@ -65,10 +65,10 @@ def _all_rows(reader: RowSource, table: RecordTable[Any]) -> Iterator[Row]:
 
 
 def _blob_fault(table: RecordTable[Any], record: object, checksum: int) -> str:
-    blobs = {name: getattr(record, name) for name in table.blobs}
     if not table.is_sound(record, checksum):
         return "its content does not match its checksum"
-    for name, blob in blobs.items():
+    for name in table.blobs:
+        blob = getattr(record, name)
         try:
             if blob and not isinstance(jsonio.loads(blob), list) and name in _ITEM_LISTS:
                 return f"its {name} is not a list of items"
@@ -89,7 +89,7 @@ def _references(reader: RowSource) -> Iterator[str]:
 def _totals(reader: RowSource) -> Iterator[str]:
     for column, recount in _TOTALS.items():
         actual = f"COALESCE((SELECT {recount}), 0)"
-        for id, kept, found in reader.rows(
+        for id, stored, found in reader.rows(
             f"SELECT id, {column}, {actual} FROM conversations c WHERE {column} <> {actual}"
         ):
-            yield f"conversations {id}: {column} is {kept}, but its records add up to {found}"
+            yield f"conversations {id}: {column} is {stored}, but its records add up to {found}"

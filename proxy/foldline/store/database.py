@@ -6,7 +6,7 @@ again. Whatever the driver raises leaves here as a StoreError that holds no stor
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol, TypeVar
 
@@ -20,7 +20,7 @@ _FIRST_BATCH, _LARGEST_BATCH = 32, 2_048
 
 
 class RowSource(Protocol):
-    """A database, or a transaction in it."""
+    """Anything that can run a query: a database, or a transaction in it."""
 
     def rows(self, sql: str, *values: object) -> list[Row]: ...
 
@@ -28,6 +28,8 @@ class RowSource(Protocol):
 
 
 class Database(ABC):
+    """A pool of connections that any thread may use. A subclass supplies one SQL dialect."""
+
     name: str  # for messages, so without a password
     errors: tuple[type[Exception], ...]
     begin_write: str
@@ -65,7 +67,7 @@ class Database(ABC):
 
     @abstractmethod
     def lock_shared(self, transaction: "Transaction", keys: Sequence[str]) -> None:
-        """Waits for, and then holds up, only those that `lock` one of `keys`."""
+        """A shared lock on each of `keys`. It conflicts only with `lock` on the same key."""
 
     @abstractmethod
     def lift_timeouts(self, transaction: "Transaction") -> None:
@@ -156,6 +158,8 @@ class Database(ABC):
 
 
 class Transaction:
+    """Statements on one connection that commit together. Valid only inside `Database.transaction()`."""
+
     def __init__(self, database: Database, connection: Any) -> None:
         self.database, self._connection = database, connection
 
@@ -170,11 +174,16 @@ class Transaction:
 
 
 def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
-    """As many as one statement may bind. Small at first, because a match is nearly always among the newest few."""
+    """Slices that one statement can bind. The first is small, because a match is nearly always among the newest few."""
     start, size = 0, _FIRST_BATCH
     while start < len(values):
         yield values[start : start + size]
         start, size = start + size, min(size * 8, _LARGEST_BATCH)
+
+
+def conditions(reader: RowSource, column: str, values: Iterable[object]) -> Iterator[tuple[str, Sequence[object]]]:
+    """For each batch of `values`: the condition that `column` is one of them, and what to bind to it."""
+    return (reader.among(column, batch) for batch in batches(list(values)))
 
 
 def _fetch(cursor: Any) -> list[Row]:

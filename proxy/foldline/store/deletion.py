@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from foldline.codec import jsonio
 from foldline.store import erasure, tombstones
 from foldline.store.database import Database, Transaction
+from foldline.store.erasure import IN_LINEAGE
 from foldline.store.records import LOST_SEGMENT
 from foldline.store.tables import CHECKPOINTS, DRAFTS, LINKS, OUTPUT_ITEMS, SEGMENTS, SPLICES, UPSTREAM_CONVERSATIONS
 
-_IN_LINEAGE = "conversation IN (SELECT id FROM conversations WHERE root = ?)"
 _EARLIER_CHECKPOINT = """UPDATE conversations SET "window" = COALESCE(
     (SELECT "window" FROM links WHERE conversation = conversations.id ORDER BY created_at DESC LIMIT 1), '')
     WHERE root = ? AND "window" = ?"""
@@ -27,7 +27,7 @@ def delete_response(database: Database, account: str, id: str) -> str:
         transaction.run("DELETE FROM output_items WHERE conversation = ? AND link = ?", conversation, id)
         transaction.run("DELETE FROM links WHERE id = ? AND account = ?", id, account)
         tombstones.add(transaction, id, account)
-        if transaction.rows(f"SELECT 1 FROM links WHERE {_IN_LINEAGE} LIMIT 1", root):
+        if transaction.rows(f"SELECT 1 FROM links WHERE {IN_LINEAGE} LIMIT 1", root):
             needed = _prune(transaction, account, root, conversation, segment, checkpoint)
             _prune_exchanges(transaction, root, segment, exchanges, followed=set(needed.values()))
         else:
@@ -51,12 +51,11 @@ def delete_upstream_conversation(database: Database, account: str, id: str) -> l
 
 
 def _empty(transaction: Transaction, account: str, root: str) -> None:
-    for (id,) in transaction.rows(
-        f"SELECT id FROM segments WHERE {_IN_LINEAGE} UNION SELECT id FROM links WHERE {_IN_LINEAGE}", root, root
-    ):
+    select = f"SELECT id FROM segments WHERE {IN_LINEAGE} UNION SELECT id FROM links WHERE {IN_LINEAGE}"
+    for (id,) in transaction.rows(select, root, root):
         tombstones.add(transaction, id, account)
     for table in (CHECKPOINTS, SEGMENTS, LINKS, OUTPUT_ITEMS, SPLICES, DRAFTS):
-        transaction.run(f"DELETE FROM {table.name} WHERE {_IN_LINEAGE}", root)
+        transaction.run(f"DELETE FROM {table.name} WHERE {IN_LINEAGE}", root)
     transaction.run("""UPDATE conversations SET label = '', "window" = '' WHERE root = ?""", root)
 
 
@@ -71,9 +70,12 @@ def _exchanges_of(transaction: Transaction, account: str, conversation: str, lin
 def _prune(
     transaction: Transaction, account: str, root: str, conversation: str, segment: str, checkpoint: str
 ) -> dict[str, str]:
-    """Takes what a deleted response leaves among others. Returns the segments that those need, with their parents."""
-    links = transaction.rows(f'SELECT conversation, segment, "window" FROM links WHERE {_IN_LINEAGE}', root)
-    segments = transaction.rows(f"SELECT id, parent, conversation FROM segments WHERE {_IN_LINEAGE}", root)
+    """Deletes the segments and checkpoints that only the deleted response needed.
+
+    Returns the segments that the remaining responses need, each with its parent.
+    """
+    links = transaction.rows(f'SELECT conversation, segment, "window" FROM links WHERE {IN_LINEAGE}', root)
+    segments = transaction.rows(f"SELECT id, parent, conversation FROM segments WHERE {IN_LINEAGE}", root)
     emptied = {conversation} - {owner for owner, _, _ in links}
     parents = {id: parent for id, parent, _ in segments}
     needed = _with_ancestors(parents, [end for _, end, _ in links])
@@ -85,7 +87,7 @@ def _prune(
         tombstones.add(transaction, id, account)
     in_use = {used for _, _, used in links}
     for id, owner, end in transaction.rows(
-        f"SELECT id, conversation, segment FROM checkpoints WHERE {_IN_LINEAGE}", root
+        f"SELECT id, conversation, segment FROM checkpoints WHERE {IN_LINEAGE}", root
     ):
         if id not in in_use and (end in doomed or owner in emptied or (id == checkpoint and not end)):
             transaction.run("DELETE FROM checkpoints WHERE id = ?", id)
@@ -93,7 +95,7 @@ def _prune(
         elif end in doomed:
             transaction.run("UPDATE checkpoints SET segment = '' WHERE id = ?", id)
     erasure.detach_checkpoints(transaction, root)
-    transaction.run(f"DELETE FROM drafts WHERE {_IN_LINEAGE}", root)
+    transaction.run(f"DELETE FROM drafts WHERE {IN_LINEAGE}", root)
     if emptied:
         transaction.run("""UPDATE conversations SET label = '', "window" = '' WHERE id = ?""", conversation)
         if not transaction.rows("SELECT 1 FROM conversations WHERE root = ? AND parent = ?", root, conversation):
@@ -107,7 +109,7 @@ def _prune_exchanges(
     """A deleted response's exchange stays while another response goes on from the segment that it answered."""
     for key in exchanges:
         transaction.run("UPDATE splices SET segment = ? WHERE digest = ? AND tenant = ?", segment or LOST_SEGMENT, *key)
-    waiting = f"SELECT digest, tenant, segment FROM splices WHERE segment <> '' AND {_IN_LINEAGE}"
+    waiting = f"SELECT digest, tenant, segment FROM splices WHERE segment <> '' AND {IN_LINEAGE}"
     for digest, tenant, answered in transaction.rows(waiting, root):
         if answered not in followed:
             transaction.run("DELETE FROM splices WHERE digest = ? AND tenant = ?", digest, tenant)

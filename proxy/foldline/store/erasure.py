@@ -18,7 +18,8 @@ DAY = 86_400
 _USAGE_SECONDS, _ORDER_SECONDS, _NOTICE_SECONDS = 400 * DAY, 7 * DAY, 300
 _BATCH_LINEAGES, _BATCH_SECONDS = 2_000, 0.25
 _PAUSE_SECONDS = 0.11  # a writer that SQLite has kept waiting looks again every 0.1 s
-IS_NOTICE = "action IN ('forget', 'drop')"  # an order that every proxy sees, and none takes
+IS_NOTICE = "action IN ('forget', 'drop')"  # a command for every proxy, so none removes it
+IN_LINEAGE = "conversation IN (SELECT id FROM conversations WHERE root = ?)"
 _LAPSED = """SELECT root FROM conversations c WHERE expires_at <= ?
     AND NOT EXISTS (SELECT 1 FROM conversations kin WHERE kin.root = c.root AND kin.expires_at > ?) LIMIT ?"""
 
@@ -81,7 +82,7 @@ def forget_account(database: Database, account: str, *, usage: bool = False) -> 
 
 
 def announce(transaction: Transaction, action: str, root: str = "") -> None:
-    """Tells every proxy to drop caches. They all read every order several times a second, so it leaves few."""
+    """Tells every proxy to drop caches. Outdated notices go, since proxies read them all several times a second."""
     now = time.time()
     outdated = "DELETE FROM orders WHERE action = ? AND (conversation = ? OR created_at < ?)"
     transaction.run(outdated, action, root, now - _NOTICE_SECONDS)
@@ -89,19 +90,15 @@ def announce(transaction: Transaction, action: str, root: str = "") -> None:
 
 
 def lock_lineage(transaction: Transaction, root: str) -> dict[str, float]:
-    """When each member expires."""
+    """Locks the rows of a conversation and its forks, and returns when each expires."""
     select = f"SELECT id, expires_at FROM conversations WHERE root = ? ORDER BY id{transaction.database.for_update}"
     return dict(transaction.rows(select, root))
 
 
 def detach_checkpoints(transaction: Transaction, root: str) -> None:
-    """From those before them that have gone."""
-    transaction.run(
-        """UPDATE checkpoints SET previous = ''
-        WHERE conversation IN (SELECT id FROM conversations WHERE root = ?) AND previous <> ''
-        AND NOT EXISTS (SELECT 1 FROM checkpoints earlier WHERE earlier.id = checkpoints.previous)""",
-        root,
-    )
+    """Clears `previous` in each checkpoint whose predecessor has been deleted."""
+    orphaned = "previous <> '' AND NOT EXISTS (SELECT 1 FROM checkpoints kin WHERE kin.id = checkpoints.previous)"
+    transaction.run(f"UPDATE checkpoints SET previous = '' WHERE {IN_LINEAGE} AND {orphaned}", root)
 
 
 def _in_batches(
@@ -128,7 +125,7 @@ def _forget_lineage(transaction: Transaction, account: str, root: str) -> int:
 
 
 def _forget_drafts(transaction: Transaction, where: str, value: str) -> None:
-    """A conversation whose first request is still waiting for a summary has no row but its lease."""
+    """Erases conversations that exist only as a draft, because their first request is still waiting for a summary."""
     select = f"""SELECT DISTINCT conversation, account, root FROM drafts
         WHERE {where} AND NOT EXISTS (SELECT 1 FROM conversations WHERE id = drafts.conversation)"""
     for id, account, root in transaction.rows(select, value):
@@ -136,7 +133,7 @@ def _forget_drafts(transaction: Transaction, where: str, value: str) -> None:
 
 
 def _hand_over_segments(transaction: Transaction, survivors: Iterable[str], doomed: list[str]) -> None:
-    """A fork may have been first to archive items that its kin hold too. Those are their history, and stay."""
+    """Passes to each surviving conversation the segments that it needs and that an erased fork archived."""
     owned = "SELECT id, parent FROM segments WHERE conversation = ?"
     parents: dict[str, str] = dict(row for owner in doomed for row in transaction.rows(owned, owner))
     needed = """SELECT parent FROM segments WHERE conversation = ?

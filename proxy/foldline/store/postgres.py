@@ -26,6 +26,8 @@ _BAD_URL = "the store's URL is not valid: write postgresql://user:password@host/
 
 
 class Postgres(Database):
+    """A PostgreSQL database that several machines share. Writers exclude each other with advisory locks."""
+
     errors = (psycopg.Error,)
     begin_write = "BEGIN ISOLATION LEVEL READ COMMITTED"
     begin_snapshot = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_NO_TIMEOUTS}"

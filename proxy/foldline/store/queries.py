@@ -25,6 +25,8 @@ _GROUPS = {
 
 @dataclass(slots=True)
 class UsageTotals:
+    """Tokens billed and saved, added up for one account, model or day."""
+
     key: str = ""  # an account's id, a model, or days since the epoch
     name: str = ""
     turns: int = 0
@@ -55,6 +57,8 @@ class CheckpointInfo:
 
 
 class TurnSize(NamedTuple):
+    """The size of one client request, as a point on a conversation's chart."""
+
     at: float
     raw_tokens: int
     sent_tokens: int
@@ -63,6 +67,7 @@ class TurnSize(NamedTuple):
 
 
 def net_saved(totals: UsageTotals | Conversation) -> int:
+    """Tokens saved, less those that Foldline's own calls cost."""
     return totals.saved_tokens - totals.own_tokens
 
 
@@ -78,7 +83,10 @@ def ids_labelled(reader: RowSource, label: str, limit: int) -> list[str]:
 
 
 def accounts(reader: RowSource, name: str) -> list[str]:
-    """Those that policy calls `name`. UsageTotals counts too, since it outlives an account's conversations."""
+    """The ids of the accounts that the policy calls `name`.
+
+    Usage rows are searched too, since they outlive conversations.
+    """
     return _accounts(reader, "account_name = ?", name) if name else []
 
 
@@ -94,7 +102,10 @@ def recent(
     among: list[str] | None = None,
     before: Conversation | None = None,
 ) -> list[Conversation]:
-    """The latest conversations, or those of the accounts `among`, that follow `before` in that order."""
+    """A page of conversations, latest first.
+
+    `among` limits it to some accounts; `before` is the previous page's last.
+    """
     condition, bound = _of_accounts(reader, among)
     conditions, values = [condition], [*bound]
     if search:
@@ -114,7 +125,7 @@ def count_conversations(reader: RowSource, among: list[str] | None = None) -> in
 
 
 def in_shadow(reader: RowSource, conversations: list[Conversation]) -> set[str]:
-    """The ids of those whose latest turn was only observed, so that their savings are hypothetical."""
+    """The ids of the conversations whose latest turn ran in shadow mode, so that their savings are hypothetical."""
     latest = "SELECT shadow FROM turns WHERE conversation = ? AND purpose = 'turn' ORDER BY at DESC LIMIT 1"
     return {each.id for each in conversations if reader.rows(latest, each.id) == [(True,)]}
 
@@ -134,7 +145,7 @@ def lineage(reader: RowSource, root: str) -> list[tuple[int, Conversation]]:
 
 
 def with_forks(reader: RowSource, conversation: Conversation) -> list[str]:
-    """Its id, and those of all that descend from it."""
+    """The ids of a conversation and of all its descendants."""
     found = {conversation.id: None}
     for _, member in lineage(reader, conversation.root):
         if member.parent in found:
@@ -154,14 +165,14 @@ def latest_turns(reader: RowSource, conversation: str, limit: int) -> list[Turn]
 
 
 def turns_after(reader: RowSource, conversation: str, digest: bytes, at: float) -> int:
-    """How many followed the turn with that digest or, if there is none, that time."""
+    """How many turns followed the one with `digest` or, if there is none, the time `at`."""
     turns = "FROM turns WHERE conversation = ? AND purpose = 'turn'"
     select = f"SELECT COUNT(*) {turns} AND at > COALESCE((SELECT MAX(at) {turns} AND digest = ?), ?)"
     return int(reader.rows(select, conversation, conversation, digest, at)[0][0])
 
 
 def latest_link(reader: RowSource, conversation: str) -> Link | None:
-    """Of those whose history was archived."""
+    """The conversation's latest stored response whose history was archived."""
     archived = "conversation = ? AND segment NOT IN ('', ?) ORDER BY created_at DESC"
     return LINKS.first(reader, archived, conversation, LOST_SEGMENT)
 

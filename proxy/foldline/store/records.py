@@ -16,6 +16,8 @@ def public_name(field: str) -> str:
 
 @dataclass(slots=True)
 class Conversation:
+    """One agent's run of requests, with its totals. A fork names its `parent`, and shares that one's `root`."""
+
     id: str
     account: str
     root: str
@@ -36,12 +38,12 @@ class Conversation:
     cached_tokens: int = 0
     output_tokens: int = 0
     own_tokens: int = 0  # input and output of Foldline's own calls
-    saved_tokens: int = 0  # raw less sent, over all turns; own calls not yet taken off
+    saved_tokens: int = 0  # raw minus sent tokens, over all turns, before subtracting `own_tokens`
 
 
 @dataclass(slots=True)
 class Turn:
-    """One upstream call."""
+    """One call to the upstream and what it cost. It holds counts, never content."""
 
     id: str
     conversation: str
@@ -51,7 +53,7 @@ class Turn:
     # "turn" is the client's request, and "background" the output of one that finished later.
     purpose: str  # Foldline's own are "summary", "compact" and "recall"
     model: str
-    digest: bytes = b""  # by which the next request finds this conversation; empty for own calls
+    digest: bytes = b""  # of its history, so that the next request finds this conversation; empty for own calls
     checkpoint: str = ""
     limit_tokens: int = 0  # 0 where unknown
     raw_tokens: int = 0  # the input as it would be with no compaction
@@ -65,7 +67,11 @@ class Turn:
 
 @dataclass(slots=True)
 class Checkpoint:
-    """A request that holds `anchor` is sent as: its leading instructions, `replacement`, its items past `cursor`."""
+    """A compaction's result: a short `replacement` for the older part of a history.
+
+    It applies to any request whose history contains the digest `anchor`. That request is sent as its leading
+    instructions, then `replacement`, then its items past `cursor`.
+    """
 
     id: str  # also called the window id in headers and JSON
     previous: str
@@ -80,7 +86,7 @@ class Checkpoint:
     folded_items: int  # how many items lie before `fold`, leading instructions aside
     replaced_tokens: int  # the size of the items before `cursor`
     replacement: bytes
-    summary: bytes  # JSON: the producer's material, whole, for the next checkpoint
+    summary: bytes  # JSON: the producer's whole output, for the next checkpoint
     memory: bytes  # JSON: the baseline and the name index
     turn_context: bytes  # JSON object: model, instructions and tools
     comp_hash: str  # set if `replacement` holds an opaque item that only such models read
@@ -114,7 +120,7 @@ class Event:
     duration_ms: int
     checkpoint: str = ""
     policy: str = ""
-    detail: str = ""  # which rungs failed, and why; never content
+    detail: str = ""  # which producers failed, and why; never content
 
 
 @dataclass(slots=True)
@@ -152,9 +158,9 @@ class Link:
 
 @dataclass(slots=True)
 class OutputItem:
-    """Which link's output holds an item, so that a reference to it can be resolved.
+    """Says which link's output holds an item, so that a reference to the item can be resolved.
 
-    With no link, `id` names a conversation that the upstream holds, and the record ties that to this one.
+    With an empty `link`, `id` is instead a conversation stored at the upstream, tied here to one of Foldline's.
     """
 
     id: str
@@ -166,7 +172,10 @@ class OutputItem:
 
 @dataclass(slots=True)
 class Splice:
-    """An exchange with recall, which the client never saw and later requests get back."""
+    """The model's calls to the recall tool, with their results.
+
+    The client never sees them, so Foldline puts them back into later requests.
+    """
 
     digest: bytes  # of the history up to the first item that the client saw of that response
     tenant: str
@@ -178,7 +187,10 @@ class Splice:
 
 @dataclass(slots=True)
 class Draft:
-    """A producer's material, made ahead of need. While `material` is empty, it is one process's lease on making it."""
+    """A producer's output, made before it is needed.
+
+    While `material` is empty, the row is a lease: `owner` is making it, and other processes wait.
+    """
 
     recipe: str  # hash of the tenant, the checkpoint that it builds on and the producer's settings
     fold: bytes
@@ -192,7 +204,7 @@ class Draft:
 
 @dataclass(slots=True)
 class OperatorCommand:
-    """An operator's word to the running proxies."""
+    """A message to the running proxies, passed through the store: compact a conversation, or drop cached data."""
 
     id: str
     action: str  # "now" and "reset" are for one proxy to take; "forget" and "drop" are for all to see

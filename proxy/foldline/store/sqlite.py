@@ -18,6 +18,8 @@ _PRAGMAS = "PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON; PRAGMA journal_s
 
 
 class Sqlite(Database):
+    """A SQLite file that only its owner can read. It has one writer at a time, so it needs no other locks."""
+
     errors = (sqlite3.Error, OverflowError)
     begin_write = "BEGIN IMMEDIATE"
     begin_snapshot = "BEGIN"

@@ -1,10 +1,13 @@
-"""Records that arrive after what they belong to, or build on, has gone. None may restore content or dangle."""
+"""Filter records that arrive after their conversation was erased, or after a record that they build on was deleted.
+
+Such a write must neither bring content back nor leave a reference to a missing row.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from foldline.store import tombstones
-from foldline.store.database import Transaction, batches
+from foldline.store.database import Transaction, conditions
 from foldline.store.records import (
     LOST_SEGMENT,
     Checkpoint,
@@ -21,21 +24,22 @@ from foldline.store.records import (
 def without_erased(transaction: Transaction, records: list[Record]) -> tuple[list[Record], list[Turn]]:
     """The records that may be written, and the turns of erased conversations that have yet to be counted."""
     tombstones.lock_for_writing(transaction, {r.account for r in records if not isinstance(r, OperatorCommand)})
-    erased, deleted = tombstones.among(transaction, (id for record in records for id in _names(record)))
+    named = (id for record in records for id in (_owner(record), *_ancestors(record), *_needs(record)))
+    erased, deleted = tombstones.among(transaction, named)
     if not erased and not deleted:
         return records, []
     _erase_offspring(transaction, records, erased)
     _delete_descendants(transaction, [r for r in records if isinstance(r, Segment)], deleted)
-    kept, uncounted = list[Record](), []
+    writable, uncounted = list[Record](), []
     for record in records:
         if _owner(record) not in erased:
             if not _is_deleted(record, deleted):
-                kept.append(record)
+                writable.append(record)
         elif isinstance(record, Turn) and tombstones.add_turn(transaction, record):
             uncounted.append(record)
         elif isinstance(record, Link) or (isinstance(record, OutputItem) and not record.link):
             tombstones.add(transaction, record.id, record.account, record.conversation, record.root)
-    return kept, uncounted
+    return writable, uncounted
 
 
 def without_dangling(transaction: Transaction, records: list[Record]) -> Iterator[Record]:
@@ -81,10 +85,6 @@ def _needs(record: Record) -> tuple[str, ...]:
     return ()
 
 
-def _names(record: Record) -> tuple[str, ...]:
-    return _owner(record), *_ancestors(record), *_needs(record)
-
-
 def _is_deleted(record: Record, deleted: set[tuple[str, str]]) -> bool:
     return not isinstance(record, OperatorCommand) and any((id, record.account) in deleted for id in _needs(record))
 
@@ -108,7 +108,6 @@ def _delete_descendants(transaction: Transaction, segments: list[Segment], delet
 
 def _missing(transaction: Transaction, table: str, ids: Iterable[str]) -> set[str]:
     missing = set(ids) - {""}
-    for batch in batches(list(missing)):
-        among, values = transaction.among("id", batch)
+    for among, values in conditions(transaction, "id", missing):
         missing -= {id for (id,) in transaction.rows(f"SELECT id FROM {table} WHERE {among}", *values)}
     return missing

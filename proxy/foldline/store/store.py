@@ -12,7 +12,7 @@ from platformdirs import user_data_path
 
 from foldline.errors import ConfigError, StoreError
 from foldline.store import deletion, erasure, schema, stale_writes, tombstones, writes
-from foldline.store.database import Database, batches
+from foldline.store.database import Database, batches, conditions
 from foldline.store.records import Checkpoint, Conversation, Draft, Link, OperatorCommand, Record, Segment, Splice, Turn
 from foldline.store.sqlite import Sqlite
 from foldline.store.tables import CHECKPOINTS, CONVERSATIONS, DRAFTS, LINKS, ORDERS, SEGMENTS, SPLICES, TURNS
@@ -26,6 +26,8 @@ _CHAIN = """WITH RECURSIVE chain (id, parent) AS (
 
 
 class Store:
+    """An open store at the current schema version. `secret` is random, and the same for all who open this store."""
+
     def __init__(self, database: Database, secret: bytes) -> None:
         self.database, self.secret = database, secret
 
@@ -42,7 +44,7 @@ class Store:
         return CONVERSATIONS.first(self.database, "id = ?", id)
 
     def erased_conversation(self, account: str, ids: Sequence[str]) -> Conversation | None:
-        """The bare conversation, if any of `ids` names one that was erased, its response or its held conversation."""
+        """The erased conversation that any of `ids` belonged to, with only its id, account and root."""
         return tombstones.conversation_of(self.database, account, ids)
 
     def find_turn(self, account: str, digests: Sequence[bytes]) -> Turn | None:
@@ -80,7 +82,7 @@ class Store:
         return LINKS.first(self.database, "id = ? AND account = ?", id, account)
 
     def link_of_any_account(self, id: str) -> Link | None:
-        """Only for a caller whom the upstream has already shown that response."""
+        """Skips the account check. Use it only after the upstream has let the caller read that response."""
         return LINKS.first(self.database, "id = ?", id)
 
     def delete_response(self, account: str, id: str) -> str:
@@ -93,21 +95,22 @@ class Store:
 
     def links_holding(self, account: str, item_ids: Iterable[str]) -> list[Link]:
         found = {}
-        for batch in batches(list(item_ids)):
-            among, values = self.database.among("id", batch)
+        for among, values in conditions(self.database, "id", item_ids):
             holds = f"account = ? AND id IN (SELECT link FROM output_items WHERE account = ? AND {among})"
             found.update({link.id: link for link in LINKS.select(self.database, holds, account, account, *values)})
         return list(found.values())
 
     def splices(self, tenant: str, digests: Sequence[bytes]) -> list[Splice]:
         found = []
-        for batch in batches(list(dict.fromkeys(digests))):
-            among, values = self.database.among("digest", batch)
+        for among, values in conditions(self.database, "digest", dict.fromkeys(digests)):
             found += SPLICES.select(self.database, f"tenant = ? AND {among}", tenant, *values)
         return found
 
     def claim_draft(self, draft: Draft, digests: Sequence[bytes], now: float) -> Draft:
-        """A live draft of the same recipe that serves this history, or else `draft`, which now holds the lease."""
+        """An unexpired draft of the same recipe that fits this history.
+
+        If there is none, `draft` is stored as a lease.
+        """
         with self.database.transaction() as transaction:
             if not stale_writes.without_erased(transaction, [draft])[0]:
                 return draft
@@ -125,13 +128,13 @@ class Store:
         self.database.run(mine, draft.recipe, draft.fold, draft.owner)
 
     def lineage_tokens(self, root: str) -> int:
-        """Its erased conversations count too."""
-        kept = f"SELECT {_SPENT} FROM conversations WHERE root = ?"
+        """Tokens spent by a conversation and all its forks, erased ones included."""
+        live = f"SELECT {_SPENT} FROM conversations WHERE root = ?"
         erased = "SELECT COALESCE(SUM(tokens), 0) FROM erased_turns WHERE root = ?"
-        return int(self.database.rows(f"SELECT ({kept}) + ({erased})", root, root)[0][0])
+        return int(self.database.rows(f"SELECT ({live}) + ({erased})", root, root)[0][0])
 
     def account_tokens(self, payer: str, account: str, since: float) -> int:
-        """What either has spent, from the start of the hour that holds `since`."""
+        """Tokens spent by the credential `payer` or by `account`, from the start of the hour that contains `since`."""
         select = f"SELECT {_SPENT} FROM usage WHERE (payer = ? AND hour >= ?) OR (account = ? AND hour >= ?)"
         hour = writes.hour_of(since)
         return int(self.database.rows(select, payer or account, hour, account, hour)[0][0])

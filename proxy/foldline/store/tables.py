@@ -7,26 +7,16 @@ from typing import Any, Generic, TypeVar
 
 import structlog
 
+from foldline.store import records
 from foldline.store.database import Row, RowSource
-from foldline.store.records import (
-    Checkpoint,
-    Conversation,
-    Draft,
-    Event,
-    Link,
-    OperatorCommand,
-    OutputItem,
-    Record,
-    Segment,
-    Splice,
-    Turn,
-    public_name,
-)
+from foldline.store.records import OutputItem, Record, public_name
 
 R = TypeVar("R", bound=Record)
 
 
 class RecordTable(Generic[R]):
+    """The SQL for one kind of record. Content columns (`blobs`) are checksummed, and checked at every `select`."""
+
     def __init__(self, record: type[R], name: str, key: str = "id", blobs: tuple[str, ...] = ()) -> None:
         self.record, self.name, self.key, self.blobs = record, name, key, blobs
         names = [field.name for field in fields(record)]
@@ -58,11 +48,10 @@ class RecordTable(Generic[R]):
 
     def select(self, reader: RowSource, where: str, *values: object) -> list[R]:
         """`where` may go on to order and limit. A row whose content is damaged counts as missing."""
+        columns = self.columns + ", checksum" * bool(self.blobs)
+        rows = reader.rows(f"SELECT {columns} FROM {self.name} WHERE {where}", *values)
         if not self.blobs:
-            return [
-                self.read(row) for row in reader.rows(f"SELECT {self.columns} FROM {self.name} WHERE {where}", *values)
-            ]
-        rows = reader.rows(f"SELECT {self.columns}, checksum FROM {self.name} WHERE {where}", *values)
+            return [self.read(row) for row in rows]
         sound = [record for row in rows if self.is_sound(record := self.read(row[:-1]), row[-1])]
         if len(sound) < len(rows):
             structlog.get_logger().error("store_damaged", table=self.name, hint="run foldline verify")
@@ -77,19 +66,19 @@ class RecordTable(Generic[R]):
         return next(iter(self.select(reader, f"{where} LIMIT 1", *values)), None)
 
 
-CONVERSATIONS = RecordTable(Conversation, "conversations")
-TURNS = RecordTable(Turn, "turns")
-CHECKPOINTS = RecordTable(Checkpoint, "checkpoints", blobs=("replacement", "summary", "memory", "turn_context"))
-EVENTS = RecordTable(Event, "events")
-SEGMENTS = RecordTable(Segment, "segments", blobs=("items",))
-LINKS = RecordTable(Link, "links", "id, account", ("preamble", "output", "owed", "notes"))
+CONVERSATIONS = RecordTable(records.Conversation, "conversations")
+TURNS = RecordTable(records.Turn, "turns")
+CHECKPOINTS = RecordTable(records.Checkpoint, "checkpoints", blobs=("replacement", "summary", "memory", "turn_context"))
+EVENTS = RecordTable(records.Event, "events")
+SEGMENTS = RecordTable(records.Segment, "segments", blobs=("items",))
+LINKS = RecordTable(records.Link, "links", "id, account", ("preamble", "output", "owed", "notes"))
 OUTPUT_ITEMS = RecordTable(OutputItem, "output_items", "id, account")
 UPSTREAM_CONVERSATIONS = RecordTable(
-    OutputItem, "held", "id, account, conversation"
+    records.OutputItem, "held", "id, account, conversation"
 )  # one held conversation may be several of ours
-SPLICES = RecordTable(Splice, "splices", "digest, tenant", ("exchange",))
-DRAFTS = RecordTable(Draft, "drafts", "recipe, fold", ("material",))
-ORDERS = RecordTable(OperatorCommand, "orders")
+SPLICES = RecordTable(records.Splice, "splices", "digest, tenant", ("exchange",))
+DRAFTS = RecordTable(records.Draft, "drafts", "recipe, fold", ("material",))
+ORDERS = RecordTable(records.OperatorCommand, "orders")
 
 # Every table whose rows belong to a conversation.
 OWNED: tuple[RecordTable[Any], ...] = (

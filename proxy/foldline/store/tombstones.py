@@ -8,7 +8,7 @@ erasure reads, or sees its tombstones.
 import time
 from collections.abc import Iterable
 
-from foldline.store.database import RowSource, Transaction, batches
+from foldline.store.database import RowSource, Transaction, conditions
 from foldline.store.records import Conversation, Turn
 from foldline.store.tables import LINKS, OWNED, UPSTREAM_CONVERSATIONS
 
@@ -30,14 +30,14 @@ def add(transaction: Transaction, id: str, account: str, conversation: str = "",
 
 
 def add_turn(transaction: Transaction, turn: Turn) -> bool:
-    """False if it has been counted before."""
+    """Records what a turn of an erased conversation spent. False if it has been counted before."""
     tokens = turn.output_tokens + (0 if turn.purpose == "background" else turn.input_tokens)
     insert = f"{_INSERT_TURN} VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
     return transaction.run(insert, turn.id, turn.account, turn.root, tokens, time.time()) > 0
 
 
 def replace_conversation(transaction: Transaction, id: str, account: str, root: str) -> None:
-    """Deletes all of its rows, and leaves tombstones."""
+    """Deletes all of a conversation's rows, and leaves tombstones in their place."""
     add(transaction, id, account, id, root)
     owned, now = "WHERE conversation = ? ON CONFLICT DO NOTHING", time.time()
     for table in (LINKS, UPSTREAM_CONVERSATIONS):
@@ -56,8 +56,7 @@ def delete_conversation(transaction: Transaction, id: str) -> None:
 def among(reader: RowSource, ids: Iterable[str]) -> tuple[set[str], set[tuple[str, str]]]:
     """The ids that are erased conversations, and those that are deleted records, each with its account."""
     conversations, records = set(), set()
-    for batch in batches(list(set(ids) - {""})):
-        condition, values = reader.among("id", batch)
+    for condition, values in conditions(reader, "id", set(ids) - {""}):
         select = f"SELECT id, account, conversation FROM tombstones WHERE {condition}"
         for id, account, conversation in reader.rows(select, *values):
             if id == conversation:
@@ -68,8 +67,7 @@ def among(reader: RowSource, ids: Iterable[str]) -> tuple[set[str], set[tuple[st
 
 
 def conversation_of(reader: RowSource, account: str, ids: Iterable[str]) -> Conversation | None:
-    for batch in batches([id for id in ids if id]):
-        condition, values = reader.among("id", batch)
+    for condition, values in conditions(reader, "id", filter(None, ids)):
         select = f"SELECT conversation, root FROM tombstones WHERE {condition} AND account = ? AND conversation <> ''"
         for id, root in reader.rows(f"{select} LIMIT 1", *values, account):
             return Conversation(id, account, root)

@@ -1,8 +1,8 @@
 """What a checkpoint remembers without a model's help: the world-state baseline and the name index.
 
     intents, outcomes, shell   read a call and its result by their shape
-    ledger, failures, folders  keep the baseline up to date
-    names, briefs              find paths, symbols and ids; shorten JSON
+    update, failures, folders  keep the baseline up to date
+    names, short_json          find paths, symbols and ids; shorten JSON
     baseline, index            write both for the model, within a budget
 
 Memory is made from raw items only, so it doesn't decay. It depends on the items and their order, never on how they
@@ -25,6 +25,8 @@ _STORED = TypeAdapter(State)
 
 @dataclass(frozen=True)
 class Memory:
+    """The facts gathered from the folded items so far. It is never changed: `extended` returns a copy."""
+
     state: State = field(default_factory=State)
 
     @classmethod

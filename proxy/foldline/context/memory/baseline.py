@@ -17,17 +17,19 @@ _SHORTEST_CUT = 16
 
 @dataclass
 class Section:
+    """One heading of the baseline while it is being filled. `shown` takes `entries` from the end, while they fit."""
+
     title: str
-    entries: list[str]  # as they are shown; the last matters most
+    entries: list[str]  # formatted; the last matters most
     share: float  # of the budget, at most
     pace: int = 1  # how fast it fills, beside the others
-    kept: list[str] = field(default_factory=list)
+    shown: list[str] = field(default_factory=list)
     spent: int = 0
 
     def text(self) -> str:
-        left_out = len(self.entries) - len(self.kept)
+        left_out = len(self.entries) - len(self.shown)
         heading = f"## {self.title}" + f" ({left_out} more not shown)" * bool(left_out)
-        return "".join(f"{line}\n" for line in [heading, *reversed(self.kept)]) if self.kept else ""
+        return "".join(f"{line}\n" for line in [heading, *reversed(self.shown)]) if self.shown else ""
 
 
 def render(state: State, budget: int, visible: str) -> str:
@@ -36,17 +38,17 @@ def render(state: State, budget: int, visible: str) -> str:
     room = budget
     while growing:
         section = min(growing, key=lambda section: (section.spent + _SHORTEST_CUT) / section.pace)
-        heading = 0 if section.kept else tokens.count(f"## {section.title} (100 more not shown)\n")
-        entry = section.entries[-1 - len(section.kept)]
-        if not section.kept:
+        heading = 0 if section.shown else tokens.count(f"## {section.title} (100 more not shown)\n")
+        entry = section.entries[-1 - len(section.shown)]
+        if not section.shown:
             entry = _cut(entry, min(room - heading, max(budget // 3, 2 * _SHORTEST_CUT)))
         cost = heading + tokens.count(f"{entry}\n")
-        fits = bool(entry) and cost <= room and (not section.kept or section.spent + cost <= section.share * budget)
+        fits = bool(entry) and cost <= room and (not section.shown or section.spent + cost <= section.share * budget)
         if fits:
-            section.kept.append(entry)
+            section.shown.append(entry)
             section.spent += cost
             room -= cost
-        if not fits or len(section.kept) == len(section.entries):
+        if not fits or len(section.shown) == len(section.entries):
             growing.remove(section)
     return tokens.head("".join(section.text() for section in sections), budget)
 

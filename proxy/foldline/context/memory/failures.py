@@ -45,10 +45,6 @@ def call_failed(state: State, intent: Intent, error: str) -> None:
     put(state.failures, files[0] if files else intent.subject, failure, _MOST)
 
 
-def call_succeeded(state: State, intent: Intent) -> None:
-    state.failures.pop(intent.subject, None)
-
-
 def file_changed(state: State, path: str) -> None:
     for key, failure in list(state.failures.items()):
         if _end(path) in map(_end, failure.files):
@@ -58,7 +54,7 @@ def file_changed(state: State, path: str) -> None:
 
 
 def is_stale(failure: Failure, clock: int) -> bool:
-    """The work has moved on without a retry. A check whose files are untouched would still fail."""
+    """Whether the work has long moved on without a retry. A failed check never goes stale while no file has changed."""
     still_holds = not failure.since and bool(_activities(failure.checks))
     return clock - failure.clock > _STALE_AFTER and not still_holds
 

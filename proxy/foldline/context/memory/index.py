@@ -19,7 +19,7 @@ _FILE = re.compile(r".*/[^/]*\.[A-Za-z]\w{0,5}")
 _ID = re.compile(r"[\dA-Z#-]+|(?>.*\d{4}).*|[\da-f-]{7,}")
 _KINDS = ("paths", "URLs", "ids", "other")
 _FEW_FILES = 2  # too few to be worth a line for their folder
-_WELL_KNOWN = 1.5  # a weight that takes a second sighting
+_WELL_KNOWN = 1.5  # a name reaches this weight only when it is seen twice
 _COST_POWER = 0.7
 
 

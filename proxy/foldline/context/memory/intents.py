@@ -111,7 +111,7 @@ def _steps(arguments: Json, verbs: str) -> list[PlanStep]:
             return [PlanStep(_status(entry), one_line(_first(entry, _STEP_TEXT), 200)) for entry in entries]
     document = as_text(arguments.get("plan"))
     if "\n" not in document:
-        return []  # more likely a tariff than a plan of work
+        return []  # a one-line "plan" is more likely a subscription than a plan of work
     outline = re.findall(r"^(?:#{1,3}|\d+\.) +(.+)", re.sub(r"```.*?```", "", document, flags=re.S), re.M)
     return [PlanStep("proposed", one_line("; ".join(outline) if len(outline) > 1 else document, 900))]
 

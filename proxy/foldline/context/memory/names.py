@@ -40,10 +40,11 @@ _GREP_HIT = re.compile(r"([\w./@-]{1,200}\.\w{1,9}):")
 _SHORTEST, _LONGEST = 5, 200
 _SCANNED = 60_000
 _MOST_PER_TEXT, _MOST_VALUES = 800, 5_000
-_KEPT, _SLACK = 4_000, 1_000
+_MOST_NAMES, _SLACK = 4_000, 1_000
 _WRITTEN, _SAID, _SEEN, _DEFINED, _DOUBTFUL = 4.0, 2.0, 1.0, 2.0, 0.6
 _HALF_LIFE = 100
 _AGE_POWER = 0.5
+_UNSEEN = Name(weight=0.0, last=0, used=False, home="", defined=False)
 
 
 def find(text: str) -> Iterator[str]:
@@ -131,20 +132,12 @@ def _note(state: State, text: str, weight: float, home: str, certain: Iterable[s
         if name not in sure and _MAY_BE_PROSE.fullmatch(name):
             gain = _DOUBTFUL
         place = defined.get(name, "")
-        if old := state.names.get(name):
-            gain += old.weight * 0.5 ** ((state.clock - old.last) / _HALF_LIFE)
-            new = Name(
-                round(gain, 2),
-                state.clock,
-                old.used or weight > _SEEN,
-                place or old.home or home,
-                old.defined or bool(place),
-            )
-        else:
-            new = Name(gain, state.clock, weight > _SEEN, place or home, bool(place))
-        state.names[name] = new
-    if len(state.names) > _KEPT + _SLACK:
-        state.names = dict(sorted(state.names.items(), key=lambda entry: -rank(entry[1], state.clock))[:_KEPT])
+        old = state.names.get(name, _UNSEEN)
+        faded = old.weight * 0.5 ** ((state.clock - old.last) / _HALF_LIFE)
+        used, is_defined = old.used or weight > _SEEN, old.defined or bool(place)
+        state.names[name] = Name(round(gain + faded, 2), state.clock, used, place or old.home or home, is_defined)
+    if len(state.names) > _MOST_NAMES + _SLACK:
+        state.names = dict(sorted(state.names.items(), key=lambda entry: -rank(entry[1], state.clock))[:_MOST_NAMES])
 
 
 def _file_of(state: State, text: str, at: int) -> str:

@@ -55,6 +55,8 @@ _EMPTY_LINE = re.compile(r"FAIL|.{0,30}ERROR task failed|npm (?:ERR!|error)(?: (
 
 @dataclass
 class CallResult:
+    """How a tool call ended, as far as its output shows."""
+
     text: str  # the output without its envelope
     data: object = None  # the same decoded, if it is JSON
     exit_code: int | None = None
@@ -71,7 +73,7 @@ def outcome_of(result: Result, purpose: Purpose, redact: Redact) -> CallResult:
     if purpose == "run" and not _ENVELOPE_KEY.search(" ".join(as_object(outcome.data))):
         outcome.data = None  # JSON that the command printed
     if purpose == "read":
-        pass  # what a file holds says nothing of how the call ended
+        pass  # the output is the file's content, so a status in it is not this call's
     elif fields := as_object(outcome.data):
         _read_fields(outcome, fields, purpose)
     elif result.exit_code is None:

@@ -32,6 +32,8 @@ _COSMETIC = re.compile(
 
 @dataclass
 class CommandLine:
+    """What a shell command runs and which files it touches. `masked` and `ends_in_search` are as in `Intent`."""
+
     folder: str
     checks: list[Check] = field(default_factory=list)  # empty if it only looks
     files: dict[str, str] = field(default_factory=dict)

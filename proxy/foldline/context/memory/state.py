@@ -14,14 +14,18 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u200b\u202a-\u202e\u
 
 
 class Name(NamedTuple):
-    weight: float  # of its mentions, each faded to the time of the last
-    last: int
+    """The score of one path, symbol or id in the name index."""
+
+    weight: float  # the sum of its mentions, with older ones counting less
+    last: int  # the clock at its latest mention
     used: bool  # the model or the user wrote it, as opposed to a tool
     home: str  # the file that a symbol belongs to
     defined: bool  # it was seen being defined there
 
 
 class PlanStep(NamedTuple):
+    """One entry in the agent's plan or to-do list."""
+
     status: str
     text: str
 
@@ -39,7 +43,7 @@ class Intent:
     """What a call sets out to do."""
 
     purpose: Purpose
-    label: str  # the call in brief
+    label: str  # a short description of the call
     subject: str = ""  # the same for a retry of the same thing
     files: dict[str, str] = field(default_factory=dict)  # path: what happens to it
     handles: list[str] = field(default_factory=list)  # arguments that may name a job or a task
@@ -53,6 +57,8 @@ class Intent:
 
 @dataclass
 class Failure:
+    """An error that no later call has resolved. `clock` is when it happened."""
+
     label: str
     lines: list[str]
     clock: int
@@ -63,7 +69,7 @@ class Failure:
 
 @dataclass
 class State:
-    """Dictionaries run from oldest to newest."""
+    """All that a memory stores. Field names are the stored JSON keys. Dictionaries run from oldest to newest."""
 
     __pydantic_config__ = ConfigDict(extra="forbid")  # another shape is refused, not read as empty
 

@@ -68,7 +68,7 @@ def _settle(state: State, intent: Intent, outcome: CallResult) -> None:
 
 
 def _success(state: State, intent: Intent, outcome: CallResult) -> None:
-    failures.call_succeeded(state, intent)
+    state.failures.pop(intent.subject, None)
     _files(state, intent)
     if intent.purpose == "task" and _task(state, intent, outcome):
         return

@@ -24,6 +24,8 @@ _SEEN = "foldline"
 
 
 class Redirect:
+    """Redirects requests under the configured API bases to Foldline on loopback. Other hosts are not decrypted."""
+
     def __init__(self, upstreams: list[str]) -> None:
         self.routes = routes_of(upstreams)
         self.proxies: dict[ApiBase, Proxy] = {}
@@ -73,14 +75,12 @@ class Redirect:
         for route in [route for host in hosts for route in self.routes if route.is_at(host, request.port)]:
             flow.metadata[_SEEN] = request.stream = True
             if target := route.own_target(request.path):
-                return self._redirect(flow, URL(self.proxies[route].origin), target)
-        return None
-
-    def _redirect(self, flow: http.HTTPFlow, origin: URL, target: str) -> None:
-        request = flow.request
-        request.scheme, request.host, request.port, request.path = "http", origin.host or "", origin.port or 0, target
-        flow.server_conn = connection.Server(address=(request.host, request.port))  # not through an outer proxy
-        self._redirected.add(flow)
+                origin = URL(self.proxies[route].origin)
+                request.scheme, request.host, request.port = "http", origin.host or "", origin.port or 0
+                request.path = target
+                flow.server_conn = connection.Server(address=(request.host, request.port))  # not through an outer proxy
+                self._redirected.add(flow)
+                return
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         if flow.response and _SEEN in flow.metadata:

@@ -1,4 +1,4 @@
-"""The interception door: mitmproxy on loopback, with Foldline's addon and its own certificate authority.
+"""The intercepting proxy: mitmproxy on loopback, with Foldline's addon and its own certificate authority.
 
 mitmproxy's `Master.run` is not used: it makes every task in the loop start eagerly, which the engine isn't written for.
 """
@@ -32,6 +32,8 @@ _LINGER_SECONDS = 2  # for mitmproxy to pass on the last that the engines wrote
 
 @dataclass(frozen=True)
 class Interceptor:
+    """A running intercepting proxy: its address, its CA, and the Foldline behind it for each API."""
+
     origin: str
     certificate: Path
     variables: dict[str, str]  # for a client's environment

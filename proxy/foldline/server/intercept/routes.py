@@ -16,6 +16,8 @@ _SEPARATOR = re.compile(r"(/|\\|%2f|%5c)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class ApiBase:
+    """The base URL of one configured API. Only requests under it are redirected to Foldline."""
+
     base: URL  # with no query: an intercepted client sends its own
 
     @classmethod

@@ -21,6 +21,8 @@ from foldline.server.intercept.routes import routes_of
 
 
 class Foldline(Redirect):
+    """The addon as a mitmproxy script. It reads mitmproxy's options, and runs the engines in a thread."""
+
     def __init__(self) -> None:
         super().__init__([])  # the options aren't known yet
         self._stop: Future[None] = Future()

@@ -41,9 +41,9 @@ def _bundle(certificate: Path, roots: Path) -> Path:
 def proxy_variables(origin: str, routes: list[ApiBase], environment: Mapping[str, str]) -> dict[str, str]:
     variables = {f"{route.base.scheme}_proxy": origin for route in routes}
     exempt = [entry.strip() for name in ("no_proxy", "NO_PROXY") for entry in environment.get(name, "").split(",")]
-    kept = [entry for entry in exempt if not any(_exempts(entry, route) for route in routes)]
-    if kept != exempt:
-        variables["no_proxy"] = ",".join(dict.fromkeys(filter(None, kept)))
+    remaining = [entry for entry in exempt if not any(_exempts(entry, route) for route in routes)]
+    if remaining != exempt:
+        variables["no_proxy"] = ",".join(dict.fromkeys(filter(None, remaining)))
     # Node's own clients read the proxy variables only when asked to.
     return {name.upper(): value for name, value in variables.items()} | variables | {"NODE_USE_ENV_PROXY": "1"}
 
