@@ -6,7 +6,7 @@ import pytest
 
 from foldline.context import clients
 from foldline.formats.overflow import Overflow, could_be_overflow
-from foldline.formats.responses.reply import Reply
+from foldline.formats.responses.reply import ResponsesReply as Reply
 
 
 def said(message, **fields):

@@ -16,6 +16,15 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.code, self.message, self.param = status, code, message, param
 
+    @property
+    def for_log(self) -> str:
+        """The message of a client's error may quote its request, so only its code is logged."""
+        return self.message if self.status >= 500 else self.code
+
+
+class UnreadableError(Exception):
+    """A body that Foldline can't make sense of, which is for the upstream to judge."""
+
 
 class ProducerError(Exception):
     """A producer made nothing usable. The message names the cause and holds no content."""
@@ -23,14 +32,6 @@ class ProducerError(Exception):
     def __init__(self, cause: str, *, retryable: bool = False, unsupported: bool = False, retry_after: int = 0) -> None:
         super().__init__(cause)
         self.retryable, self.unsupported, self.retry_after = retryable, unsupported, retry_after
-
-
-class RefusedError(ProducerError):
-    """The upstream found a producer's request invalid, so a plainer one may work."""
-
-    def __init__(self, cause: str, *, names_tool_choice: bool) -> None:
-        super().__init__(cause)
-        self.names_tool_choice = names_tool_choice
 
 
 class NoRoomError(ProducerError):

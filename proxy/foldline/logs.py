@@ -1,9 +1,11 @@
 """Logs on standard error: readable on a terminal, JSON otherwise. They hold counts and reasons, never content."""
 
 import logging
+import secrets
 import sys
 import traceback
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,12 +15,21 @@ from structlog.typing import EventDict
 
 from foldline.codec import jsonio
 
+_request_id: ContextVar[str] = ContextVar("request_id", default="")
+
+
+def begin_request() -> str:
+    """Gives an id to the request that this task serves. Every line that it logs from now on carries it."""
+    _request_id.set(request_id := secrets.token_hex(8))
+    return request_id
+
 
 def configure(level: str = "info", stream: TextIO | None = None) -> None:
     writer = _Writer(stream or sys.stderr)
     terminal = writer.stream.isatty()
     structlog.configure(
         processors=[
+            _with_request_id,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="%H:%M:%S" if terminal else "iso", utc=not terminal),
             *([_escaped, structlog.dev.ConsoleRenderer(sort_keys=False)] if terminal else [_json]),
@@ -40,6 +51,8 @@ def describe(error: BaseException) -> str:
 
 @dataclass(frozen=True)
 class _Writer:
+    """Writes whole lines to a stream."""
+
     stream: TextIO
 
     def msg(self, line: str) -> None:
@@ -57,6 +70,12 @@ class _LibraryHandler(logging.Handler):
         error = record.exc_info[1] if record.exc_info else None
         words = str(record.msg).partition("\n")[0][:120]
         structlog.get_logger().warning("library", logger=record.name, said=words, error=error and describe(error))
+
+
+def _with_request_id(_logger: Any, _method: str, event: EventDict) -> EventDict:
+    if request_id := _request_id.get():
+        event["request_id"] = request_id
+    return event
 
 
 def _json(_logger: Any, _method: str, event: EventDict) -> str:

@@ -2,8 +2,10 @@
 
 import pytest
 
-from foldline.formats.items import Item, image_surplus
+from foldline.formats.items import image_surplus
+from foldline.formats.openai import scales_images
 from tests.support import items
+from tests.support.responses import Item
 
 
 def pictured(width, height, detail):
@@ -26,7 +28,7 @@ def pictured(width, height, detail):
 def test_foldline_and_the_simulator_cap_an_image_as_its_model_does(model, detail, patches):
     message = pictured(6_400, 6_400, detail)
     item = Item.of(message)
-    assert item.tokens - image_surplus([item], model) == 4 + patches * 6 // 5
+    assert item.tokens - image_surplus([item]) * scales_images(model) == 4 + patches * 6 // 5
     assert items.input_tokens({"model": model, "input": [message]}) == 7 + patches * 6 // 5
 
 

@@ -229,7 +229,7 @@ async def test_a_downshift_that_does_not_overflow_at_once_keeps_its_reason(start
 
 @pytest.mark.parametrize("status", [429, 500, 503])
 async def test_a_model_list_that_failed_is_asked_for_again(start, upstream, monkeypatch, status):
-    monkeypatch.setattr("foldline.state.limits._LISTING_RETRY", 0.01)
+    monkeypatch.setattr("foldline.upstream.windows._LISTING_RETRY", 0.01)
     upstream.dialect, upstream.script, upstream.window = "vllm", plain_loop, WINDOW
     upstream.intercept = lambda call: error_answer(status, "Loading model") if call.path == "/v1/models" else None
     _, client = await start(window=None)
@@ -243,7 +243,7 @@ async def test_a_model_list_that_failed_is_asked_for_again(start, upstream, monk
 
 
 async def test_a_model_list_that_failed_is_not_asked_for_at_every_step(start, upstream, monkeypatch):
-    monkeypatch.setattr("foldline.state.limits._LISTING_RETRY", 600)
+    monkeypatch.setattr("foldline.upstream.windows._LISTING_RETRY", 600)
     upstream.intercept = lambda call: error_answer(503, "Loading model") if call.path == "/v1/models" else None
     _, client = await start(window=None)
     await client.grow(6, STEP)

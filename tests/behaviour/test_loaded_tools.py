@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from foldline.formats.items import Item
 from foldline.formats.responses.governing import governing
 from tests.behaviour.helpers import IN_ORDER, NOW, of_type
 from tests.support import items
+from tests.support.responses import Item
 
 WINDOW = 16_000
 NOTICE = "search for it again"

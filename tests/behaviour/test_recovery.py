@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from foldline.context.notes import Material
+from foldline.context.notes import ProducerOutput
 from foldline.store import tables
 from tests.behaviour.helpers import (
     ERROR,
@@ -165,8 +165,8 @@ async def test_an_unreadable_draft_is_made_again(start, upstream, tmp_path, monk
     running, client = await start(window=8_000, policy="default")
     with monkeypatch.context() as patch:
         if layer == "inside":  # of its encryption
-            dump = Material.dump
-            patch.setattr(Material, "dump", lambda material: UNREADABLE[form](dump(material)))
+            dump = ProducerOutput.dump
+            patch.setattr(ProducerOutput, "dump", lambda material: UNREADABLE[form](dump(material)))
         await client.send(*items.history(13, STEP))
         await client.step(20)
         await eventually(lambda: any(draft["material"] for draft in rows(tmp_path, "drafts")))

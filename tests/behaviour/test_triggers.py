@@ -91,7 +91,7 @@ async def test_the_command_takes_effect_at_the_next_request(start, upstream, age
         "compact", conversation_of(client.replies[0]), *flags, "--store", tmp_path / "store.db"
     )
     assert finished.code == 0, finished.stderr
-    await eventually(lambda: running.engine.services.orders)
+    await eventually(lambda: running.engine.orders.waiting)
 
     assert window_of(await bystander.step(20)) == "0"
     assert len({"0", *map(window_of, await client.grow(2, 20))}) == 2

@@ -114,7 +114,7 @@ async def test_a_warm_up_that_the_upstream_never_saw_keeps_nothing_for_its_crede
     assert (await client.step(check=False)).status == 401
     await running.flush()
     assert not any(b"Refused words." in path.read_bytes() for path in tmp_path.glob("store.db*"))
-    assert not running.engine.services.accepted
+    assert not running.engine.accounts.accepted
 
 
 @both_ways

@@ -4,9 +4,8 @@ import json
 
 import aiohttp
 
-from foldline.context.history import History
-from foldline.formats.items import Item
 from tests.faults.checks import command
+from tests.support.responses import History, Item
 from tests.support.upstream import MODEL
 
 GATEWAY = 'account_header = "x-team"'

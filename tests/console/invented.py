@@ -3,9 +3,9 @@
 import time
 
 from foldline.codec import jsonio
-from foldline.context.history import History
-from foldline.formats.items import Item, encode_items, message
+from foldline.formats.items import encode_items
 from tests.store import samples
+from tests.support.responses import History, Item, message
 
 
 def invent(store, id, turns, *, every=40, text="output", root=None, **described):

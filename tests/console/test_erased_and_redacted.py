@@ -7,12 +7,12 @@ import pytest
 from foldline.console import pages
 from foldline.console.comparison import compare
 from foldline.context.hidden_calls import key_for
-from foldline.context.history import History
 from foldline.errors import ConfigError
-from foldline.formats.items import Item, encode_items, message
+from foldline.formats.items import encode_items
 from foldline.formats.stored import encode_stored
 from tests.store import samples
 from tests.support import items
+from tests.support.responses import History, Item, message
 
 ID = "c" * 16
 

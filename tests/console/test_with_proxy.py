@@ -7,11 +7,11 @@ import aiohttp
 import pytest
 
 from foldline.errors import ConfigError
-from foldline.formats.items import Item
 from tests.store.postgres import PASSWORD, PostgresServer
 from tests.support import items
 from tests.support.agent import TRANSPORTS
 from tests.support.proxies import run_foldline
+from tests.support.responses import Item
 
 WITHOUT_RECALL = "[defaults]\nrecall = false\nbackground = false\n"
 

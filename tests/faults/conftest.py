@@ -107,7 +107,7 @@ def proxy(proxy, way, upstream, aftermath, stack, tmp_path, request, monkeypatch
 
     async def is_idle(started):
         assert not await checks.drained(lambda: checks.own_tasks() - aftermath.tasks)
-        assert not await checks.drained(lambda: started.engine.services.upstream.session.connector._acquired)
+        assert not await checks.drained(lambda: started.upstream.session.connector._acquired)
 
     async def start(**options):
         before = checks.own_tasks()

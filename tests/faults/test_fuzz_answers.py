@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foldline.codec import jsonio, sse
-from foldline.formats.responses import frames, tools
+from foldline.context import recall
+from foldline.formats.responses import frames
 from foldline.formats.responses.frames import Frame
-from foldline.formats.responses.reply import FINAL_EVENTS, OPENING_EVENTS, Reply
+from foldline.formats.responses.reply import FINAL_EVENTS, OPENING_EVENTS
+from foldline.formats.responses.reply import ResponsesReply as Reply
 from tests.faults.effort import fuzz
 from tests.faults.strategies import objects, styles, texts, typed_objects, wounded, wounds, written
 from tests.faults.streams import encoded, response_events
@@ -52,7 +54,7 @@ def read_by_a_client(data):
 
 def hiding_recall(**options):
     reply = Reply(**options)
-    reply.disguise.hidden_tool = tools.RECALL
+    reply.rounds.hidden_tool = recall.NAME
     return reply
 
 
@@ -99,14 +101,14 @@ def test_rounds_with_hidden_calls_make_one_orderly_response(rounds, newline, cut
     reply, shown, visible = hiding_recall(), b"", []
     for number, hidden in enumerate(rounds):
         if number:
-            reply.disguise.next_round(reply.outcome.response, reply.outcome.output_values)
-        output = [items.function_call(tools.RECALL if hides else "shell", query="a") for hides in hidden]
+            reply.rounds.next_round(reply.outcome.response, reply.outcome.output_values)
+        output = [items.function_call(recall.NAME if hides else "shell", query="a") for hides in hidden]
         visible += [item for item in output if item["name"] == "shell"]
         shown += relayed(reply, encoded(response_events(output), newline), cuts)
     shown += reply.finish()
     events = [json.loads(data) for data in read_by_a_client(shown)]
     done = [(event["output_index"], event["item"]) for event in events if event["type"] == "response.output_item.done"]
-    assert tools.RECALL.encode() not in shown
+    assert recall.NAME.encode() not in shown
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert done == list(enumerate(visible)) and events[-1]["response"]["output"] == visible
     assert [event["response"]["id"] for event in events if "response" in event] == [events[0]["response"]["id"]] * 2

@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 
 from foldline.codec import jsonio
 from foldline.context import body_cache
-from foldline.context.history import History
 from foldline.errors import ApiError
-from foldline.formats import edits, steps
-from foldline.formats.items import Item, decode_items, encode_items, message
-from foldline.formats.responses import request, tools
+from foldline.formats import steps
+from foldline.formats.body import read_envelope, read_items
+from foldline.formats.items import encode_items
+from foldline.formats.responses import compaction_items
 from foldline.responses.sealed_items import Seals
 from tests.faults.effort import fuzz
 from tests.faults.strategies import objects, styles, texts, typed_objects, values, wounded, wounds, written
+from tests.support.responses import RESPONSES, History, Item, decode_items, message
 
 SEALS = Seals(b"secret")
 maybe_wounds = st.none() | wounds
@@ -74,13 +75,13 @@ def test_a_body_is_put_together_again_from_its_envelope_and_items(fields, given_
     data = wounded(written({"model": "m", "input": given_items} | fields, style), wound)
     if (expected := strict_object(data)) is None:
         with pytest.raises(ValueError):
-            body_cache.read_plain(data, "account", SEALS.absorb)
+            body_cache.read_plain(data, History("account"), SEALS.absorb)
         return
-    envelope = request.read_envelope(data)
-    spans = list(request.read_items(data, envelope.input_at)) if envelope.input_at else []
+    envelope = read_envelope(data, RESPONSES)
+    spans = list(read_items(data, RESPONSES, envelope.history_at)) if envelope.history_at else []
     assert all(data[: span.end].endswith(span.item.raw) for span in spans)
     rebuilt = json.loads(envelope.body([span.item for span in spans], {}))
-    assert rebuilt == (expected if envelope.input_at else expected | {"input": []})
+    assert rebuilt == (expected if envelope.history_at else expected | {"input": []})
     assert envelope.tokens > 0
     assert json.loads(envelope.body([], envelope.own_call("other")))["store"] is False
 
@@ -93,7 +94,7 @@ def test_any_json_is_an_item_that_can_be_counted_cut_and_stored(given_items, sty
         reordered = dict(reversed(value.items())) if isinstance(value, dict) else value
         assert Item(written(reordered, other_style)).fingerprint == item.fingerprint
         assert item.tokens > 0 and isinstance(item.text, str)
-        assert edits.shortened(item, 5).call_id == edits.redacted(item, str.upper).call_id == item.call_id
+        assert item.shortened(5).call_id == item.redacted(str.upper).call_id == item.call_id
     assert [item.raw for item in decode_items(encode_items(items))] == [item.raw for item in items]
     assert set(steps.cuts(items)) <= set(range(len(items) + 1))
 
@@ -106,9 +107,9 @@ def sealed(*contents):
 @fuzz()
 @given(st.lists(texts, min_size=1, max_size=3), maybe_wounds)
 def test_a_seal_opens_as_what_was_sealed_or_is_refused(contents, wound):
-    blob = tools.encrypted_content(sealed(*contents)).encode()
+    blob = compaction_items.encrypted_content(sealed(*contents)).encode()
     prefix, dot, rest = blob.partition(b".")
-    item = tools.compaction_item((prefix + dot + wounded(rest, wound)).decode(errors="surrogateescape"))
+    item = compaction_items.compaction_item((prefix + dot + wounded(rest, wound)).decode(errors="surrogateescape"))
     for seals in (SEALS, Seals(b"another secret")):
         try:
             opened = seals.absorb(History("account"), [item])
@@ -123,7 +124,9 @@ def test_a_seal_opens_as_what_was_sealed_or_is_refused(contents, wound):
 
 SEALED = [sealed("First.").value, sealed("Second.").value]
 spoken = st.builds(lambda role, text: {"role": role, "content": text}, st.sampled_from(["user", "developer"]), texts)
-input_items = st.one_of(spoken, spoken, typed_objects, st.sampled_from([*SEALED, tools.TRIGGER.value, 12, "}", None]))
+input_items = st.one_of(
+    spoken, spoken, typed_objects, st.sampled_from([*SEALED, compaction_items.TRIGGER.value, 12, "}", None])
+)
 FIELDS = [{}, {"model": "é"}, {"metadata": {"input": [{"a": 1}]}}, {'a"input': []}, {"previous_response_id": "resp_1"}]
 TAILS = [b"}", b',"input":"later"}', b',"input":[{}]}', b"} x", b',"conversation":"conv_1"}']
 moves = st.one_of(
@@ -170,13 +173,13 @@ def meaning(read, *arguments):
 def hits_while_agreeing(sent):
     cache, hits = body_cache.BodyCache(1 << 20), 0
     for data in sent:
-        match = cache.match(data, "account")
-        body, fast = meaning(body_cache.read, data, "account", SEALS.absorb, match)
-        assert fast == meaning(body_cache.read_plain, data, "account", SEALS.absorb)[1], data
-        assert cache.match(data, "another account") is None
+        match = cache.match(data, History("account"))
+        body, fast = meaning(body_cache.read, data, History("account"), SEALS.absorb, match)
+        assert fast == meaning(body_cache.read_plain, data, History("account"), SEALS.absorb)[1], data
+        assert cache.match(data, History("another account")) is None
         if body:
             hits += match is not None and len(body.added) < len(body.history)
-            cache.remember(body, "account", match and match.known)
+            cache.remember(body, match and match.known)
     return hits
 
 

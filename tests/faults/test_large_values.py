@@ -12,15 +12,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foldline.codec import jsonio, reader
+from foldline.codec import jsonio, media, reader
 from foldline.context import body_cache
 from foldline.errors import ApiError
-from foldline.formats import edits
-from foldline.formats.items import Item
-from foldline.formats.responses import media, request
+from foldline.formats.body import read_request
 from tests.faults.effort import fuzz
 from tests.faults.strategies import objects, styles, typed_objects, values, wounded, written
 from tests.faults.test_fuzz_requests import SEALS, maybe_wounds, meaning, moves, sequence, values_within
+from tests.support.responses import RESPONSES, History, Item
 
 small = st.integers(1, 9)
 
@@ -76,10 +75,10 @@ def test_orjson_is_never_given_a_large_value():
     parts = [{"type": "input_file", "file_data": text}, *[{"type": "input_text", "text": "word " * 200}] * 2_000]
     data = json.dumps({"instructions": text, "input": [{"role": "user", "content": parts, text: 1}]}).encode()
     with patch.object(orjson, "dumps", measured):
-        envelope, [span] = request.read_request(data)
-        assert edits.with_parts(span.item, parts[:1]).value["content"] == parts[:1]
+        envelope, [span] = read_request(data, RESPONSES)
+        assert span.item.with_parts(parts[:1]).value["content"] == parts[:1]
         assert Item.of(span.item.value).fingerprint == span.item.fingerprint
-        assert text.upper() in edits.redacted(Item.of({"output": text}), str.upper).text
+        assert text.upper() in Item.of({"output": text}).redacted(str.upper).text
         assert json.loads(envelope.body([span.item], {})) == json.loads(data)
     assert 0 < max(sizes) < len(text) // 4
 
@@ -89,7 +88,7 @@ def test_pages_are_counted_alike_wherever_a_file_is_cut():
     part = {"type": "input_file", "file_data": "data:application/pdf;base64," + base64.b64encode(pdf).decode()}
     for piece in range(4, 100, 4):
         with patch.object(media, "_FILE_PIECE", piece):
-            assert media.media_tokens(part) == 3 * 1_200
+            assert media.pdf_pages(part["file_data"]) == 3
 
 
 @contextmanager
@@ -102,9 +101,9 @@ def narrow_windows(size):
 @given(objects, st.lists(typed_objects | values, max_size=4), styles, maybe_wounds, st.integers(1, 40))
 def test_a_body_reads_alike_wherever_its_windows_end(fields, items, style, wound, window):
     data = wounded(written({"input": items} | fields, style), wound)
-    expected = meaning(body_cache.read_plain, data, "account", SEALS.absorb)[1]
+    expected = meaning(body_cache.read_plain, data, History("account"), SEALS.absorb)[1]
     with narrow_windows(window):
-        assert meaning(body_cache.read_plain, data, "account", SEALS.absorb)[1] == expected
+        assert meaning(body_cache.read_plain, data, History("account"), SEALS.absorb)[1] == expected
 
 
 @fuzz()
@@ -113,9 +112,9 @@ def test_the_limit_on_values_is_exact_across_pieces(items, style, piece):
     data, count = written({"input": items, "n": 1}, style), values_within({"input": items, "n": 1})
     with narrow_windows(piece), patch.object(jsonio, "_AT_ONCE", piece):
         with patch.object(jsonio, "MAX_VALUES", count):
-            assert len(request.read_request(data)[1]) == len(items)
+            assert len(read_request(data, RESPONSES)[1]) == len(items)
         with patch.object(jsonio, "MAX_VALUES", count - 1), pytest.raises(ApiError, match="limit"):
-            request.read_request(data)
+            read_request(data, RESPONSES)
 
 
 # Outlines
@@ -127,12 +126,12 @@ def test_an_outline_gives_the_request_that_the_plain_path_gives(planned):
     cache = body_cache.BodyCache(1 << 20)
     with patch.multiple(body_cache, _OUTLINED_BYTES=0, _BULKY_BODY=0, BULKY_BYTES=0):
         for data in sequence(planned):
-            match = cache.match(data, "account")
-            body, outlined = meaning(body_cache.read, data, "account", SEALS.absorb, match)
-            assert outlined == meaning(body_cache.read_plain, data, "account", SEALS.absorb)[1], data
-            assert cache.match(data, "another account") is None
+            match = cache.match(data, History("account"))
+            body, outlined = meaning(body_cache.read, data, History("account"), SEALS.absorb, match)
+            assert outlined == meaning(body_cache.read_plain, data, History("account"), SEALS.absorb)[1], data
+            assert cache.match(data, History("another account")) is None
             if body:
-                cache.remember(body, "account", match and match.known)
+                cache.remember(body, match and match.known)
 
 
 def screen(name, number):
@@ -143,11 +142,11 @@ def screen(name, number):
 def parsed_in_step(cache, items):
     """How many items had to be parsed, and the cached body that spared the rest."""
     data = json.dumps({"input": items}).encode()
-    match = cache.match(data, "account")
-    with patch.object(request, "Item", side_effect=Item) as made:
-        body = body_cache.read(data, "account", SEALS.absorb, match)
+    match = cache.match(data, History("account"))
+    with patch.object(RESPONSES, "split", side_effect=RESPONSES.split) as made:
+        body = body_cache.read(data, History("account"), SEALS.absorb, match)
     assert [item.value for item in body.history.preamble + body.history.items] == items
-    cache.remember(body, "account", match and match.known)
+    cache.remember(body, match and match.known)
     return made.call_count, match and match.known
 
 
@@ -173,8 +172,8 @@ def test_neither_the_cache_nor_an_item_that_was_read_holds_on_to_a_large_body():
     parsed_in_step(cache, items)
     data = json.dumps({"input": items}).encode()
     unheld = sys.getrefcount(data)
-    body = body_cache.read(data, "account", SEALS.absorb, cache.match(data, "account"))
-    cache.remember(body, "account", None)
+    body = body_cache.read(data, History("account"), SEALS.absorb, cache.match(data, History("account")))
+    cache.remember(body, None)
     kept = body.history.items[2]
     assert kept.value == items[2] and body.added == []
     del body

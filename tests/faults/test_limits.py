@@ -8,10 +8,10 @@ from contextlib import suppress
 import aiohttp
 import pytest
 
-from foldline.codec.jsonio import MAX_DEPTH
+from foldline.codec.jsonio import MAX_BODY_BYTES, MAX_DEPTH
 from foldline.codec.sse import MAX_FRAME_BYTES
-from foldline.formats.responses.request import MAX_ITEMS
-from foldline.server.request_body import MAX_BODY_BYTES, zstd
+from foldline.formats.body import MAX_ITEMS
+from foldline.server.request_body import zstd
 from tests.faults.checks import assert_clear_error
 from tests.faults.streams import stream
 from tests.support.agent import Reply

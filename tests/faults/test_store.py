@@ -158,7 +158,7 @@ async def test_a_request_under_way_when_writes_are_lost_builds_on_none(proxy, ag
 
     def lose_and_recover(call):
         upstream.intercept = None
-        started.engine.services.ledger.on_loss()
+        started.engine.store.on_loss()
         outage.close()
 
     with ExitStack() as outage:

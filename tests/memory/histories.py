@@ -6,7 +6,7 @@ import random
 import re
 
 from foldline.context.memory import Memory
-from foldline.formats.items import Item, message
+from tests.support.responses import Item, message
 
 _ids = itertools.count()
 

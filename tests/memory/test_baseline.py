@@ -2,8 +2,8 @@
 
 import pytest
 
-from foldline.formats.items import Item
 from tests.memory.histories import edit, remember, run, said, section, tool
+from tests.support.responses import Item
 
 ENVIRONMENT = said("<environment_context>\n  <cwd>/srv/shop</cwd>\n</environment_context>")
 

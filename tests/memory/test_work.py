@@ -4,7 +4,6 @@ import unicodedata
 
 from foldline.context import recall, user_messages
 from foldline.context.memory import folders, names
-from foldline.formats.calls import readable
 from foldline.policy.values import Pattern
 from tests.memory.histories import edit, remember, run, said, section, tool
 
@@ -26,7 +25,7 @@ def test_a_long_key_is_not_copied_for_each_of_its_values(monkeypatch):
         scanned.clear()
         step = tool("fetch", data := {"k" * size: [0] * size}, data)
         remember(step)
-        return sum(len(text) for text, _ in scanned) + len(readable(step[0], str))
+        return sum(len(text) for text, _ in scanned) + len(step[0].readable(str))
 
     assert work(2_000) < 2.1 * work(1_000)
 

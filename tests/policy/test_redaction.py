@@ -69,7 +69,7 @@ async def test_recall_neither_shows_a_secret_nor_confirms_a_guess(proxy, agent, 
     await handle_secrets(client, upstream)
     upstream.queue(items.function_call("foldline_recall", query=query))
     await client.step(10)
-    answer = upstream.calls[-1].items[-1]
+    answer = upstream.turns[-1].items[-1]
     assert answer["type"] == "function_call_output"
     assert ("lighthouse refused" in answer["output"]) == (query == "lighthouse")
     assert TELLTALE not in answer["output"]
@@ -112,8 +112,8 @@ async def test_a_secret_behind_an_escape_or_in_a_url_is_neither_stored_nor_recal
     upstream.queue(items.function_call("foldline_recall", query="lighthouse"))
     await client.step(10)
     await stack.aclose()
-    assert "lighthouse" in upstream.calls[-1].items[-1]["output"]
-    assert KEY[3:].encode() not in upstream.calls[-1].raw
+    assert "lighthouse" in upstream.turns[-1].items[-1]["output"]
+    assert KEY[3:].encode() not in upstream.turns[-1].raw
     assert checkpoints(tmp_path) and rows(tmp_path, "segments")
     assert KEY[3:].encode() not in stored_bytes(tmp_path)
 

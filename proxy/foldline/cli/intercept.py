@@ -71,7 +71,7 @@ async def _intercept(options: "Options", upstreams: list[str]) -> None:
         own = interceptor.proxies[0]
         lines = [f"export {name}={shlex.quote(value)}" for name, value in interceptor.variables.items()]
         lines.append(f"# Metrics: {own.origin}/metrics")
-        names = [proxy.engine.services.upstream.name for proxy in interceptor.proxies]
+        names = [proxy.upstream.name for proxy in interceptor.proxies]
         await process.until_stopped(
             lambda: process.announce(interceptor.origin, " ".join(names), lines, own.dashboard_url)
         )

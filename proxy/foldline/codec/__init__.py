@@ -1,0 +1,1 @@
+"""Bytes and tokens: JSON, server-sent events, media sizes and counting. Nothing here knows an API."""

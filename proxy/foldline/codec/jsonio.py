@@ -21,7 +21,7 @@ from foldline.errors import ApiError
 
 Json = dict[str, Any]
 
-MAX_DEPTH, MAX_VALUES = 256, 6_000_000
+MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES = 512 << 20, 256, 6_000_000
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _LONGEST_INT = 4_000  # Python refuses to convert much more

@@ -4,36 +4,40 @@ import asyncio
 import time
 
 from foldline.state.conversations import new_id
-from foldline.state.request import Situation
+from foldline.state.request import Request
+from foldline.store.async_store import AsyncStore
 from foldline.store.records import Segment
 
-_HEAVY_BYTES = 40_000  # more than this is redacted in a thread
+_HEAVY_BYTES = 40_000  # more than this is encoded in a thread
+_SEGMENT_BYTES = 8 << 20  # the database copies each row that it writes
 
 
-async def archive(s: Situation) -> tuple[str, list[Segment]]:
-    """The id of the segment that ends the request's history, and the record to commit if it is new."""
-    history, trail, ledger = s.history, s.trail, s.services.ledger
-    if not trail.warm or (not trail.archived and not trail.is_new):
-        stored = await ledger.read(ledger.store.find_segment, trail.conversation.root, history.newest_first())
-        trail.archived = stored or trail.archived
-    parent, digest = trail.archived or ("", history.seed)
-    if (start := history.position(digest, trail.length)) is None:
+async def archive(request: Request, store: AsyncStore) -> tuple[str, list[Segment]]:
+    """The id of the segment that ends the request's history, and the records to commit if it is new."""
+    history, state = request.history, request.conversation
+    if not state.is_current or not (state.archived or state.is_new):
+        stored = await store.read(store.sync.find_segment, state.record.root, history.newest_first())
+        state.archived = stored or state.archived
+    parent, digest = state.archived or ("", history.seed)
+    if (start := history.position(digest, state.length)) is None:
         parent, start = "", 0
-    if not (items := history.items[start:]):
-        return parent, []
-    is_slow = sum(len(item.raw) for item in items) > _HEAVY_BYTES
-    data = await asyncio.to_thread(s.redact.stored, items) if is_slow else s.redact.stored(items)
-    owner = trail.conversation
-    segment = Segment(
-        id=new_id(),
-        parent=parent,
-        conversation=owner.id,
-        root=owner.root,
-        account=s.account,
-        digest=history.head,
-        created_at=time.time(),
-        items=data,
-        redacted=bool(s.settings.redact),
-    )
-    trail.archived = segment.id, history.head
-    return segment.id, [segment]
+    segments, size = [], 0
+    for end in range(start + 1, len(history) + 1):
+        size += history.items[end - 1].size
+        if end == len(history) or (size > _SEGMENT_BYTES and not history.items[end - 1].from_model):
+            items, encode = history.items[start:end], request.redact.stored
+            data = await asyncio.to_thread(encode, items) if size > _HEAVY_BYTES else encode(items)
+            segment = Segment(
+                new_id(),
+                parent,
+                **request.owner,
+                digest=history.digest_at(end),
+                created_at=time.time(),
+                items=data,
+                redacted=bool(request.settings.redact),
+            )
+            segments.append(segment)
+            parent, start, size = segment.id, end, 0
+    if segments:
+        state.archived = parent, history.head
+    return parent, segments

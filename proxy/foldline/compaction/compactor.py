@@ -1,170 +1,157 @@
-"""The one lifecycle of a compaction, whatever its trigger and producer: decide, produce, install.
+"""Carry out a decision to compact: choose the fold point, find or start its job, and install the result.
 
-A request waits for a producer only if it would otherwise overflow, or if someone asked for this compaction.
+A request waits for a model only if it would otherwise overflow, or if someone asked for this compaction.
 """
 
 import asyncio
 import math
-from contextlib import suppress
-from dataclasses import replace
+import time
+from collections.abc import Awaitable, Callable
 from itertools import pairwise
 
 from cachetools import TTLCache
 
 from foldline import faults, metrics
-from foldline.compaction.fallback import Ladder
-from foldline.compaction.hooks.verdicts import StoppedError
-from foldline.compaction.install import install
+from foldline.compaction.fallback import Fallback
+from foldline.compaction.hooks.verdicts import Hooks, StoppedError
+from foldline.compaction.install import Installer
 from foldline.compaction.jobs import Job, Jobs, recipe_for
-from foldline.compaction.producers import MODEL_FREE
-from foldline.context import decision, fold_point
-from foldline.context.budgets import Space
-from foldline.context.decision import Need
-from foldline.context.fold_point import Folds
+from foldline.compaction.producers.model_free import BASELINE
+from foldline.context import fold_point
+from foldline.context.decision import Decision, Need, Signals, decide, threshold
+from foldline.context.fold_point import FoldPoints
 from foldline.context.history import digest
-from foldline.context.view import View
-from foldline.engine import resolve
 from foldline.errors import ApiError
 from foldline.formats import steps
 from foldline.formats.items import total_tokens
-from foldline.state.accounting import Cause
-from foldline.state.request import Situation
+from foldline.formats.outcome import Outcome
+from foldline.state import accounting
+from foldline.state.limits import Limits
+from foldline.state.prompt import Prompt
+from foldline.store.async_store import AsyncStore
 
-MANUAL_HEADER = "x-foldline-compact"
-_MISSES_ALLOWED = 2
+_WASTED_ALLOWED = 2
+_CLIENT_ASKED = Decision("client", "client_requested")
 
 
-class Lifecycle:
-    def __init__(self, cache_bytes: int) -> None:
-        self._ladder = Ladder()
-        self.jobs = Jobs(self._ladder, cache_bytes)
-        # By a pair of items near the end of a history that was compacted: its fold, and the misses in a row before it.
+class Compactor:
+    """Every compaction goes through here, so each has its hooks and its event."""
+
+    def __init__(
+        self, jobs: Jobs, fallback: Fallback, installer: Installer, hooks: Hooks, store: AsyncStore, limits: Limits
+    ) -> None:
+        self._jobs, self._fallback, self._installer = jobs, fallback, installer
+        self._hooks, self._store, self._limits = hooks, store, limits
+        # By a pair of items near the end of a history that was compacted: its fold, and the wasted ones before it.
         self._attempts: TTLCache[bytes, tuple[bytes, int]] = TTLCache(65_536, 3_600)
 
-    async def govern(self, s: Situation, *, only_to_fit: bool = False) -> None:
-        order = await self._order(s)
-        if not (order or self._pressure(s)):
-            return
-        s.refine()
-        cause = order or self._pressure(s)
-        if cause and cause.trigger != "manual" and cause.need is not Need.PREPARE and s.trail.warm:
-            await resolve.look_up_checkpoint(s)
-            cause = self._pressure(s)
-        if not cause or (only_to_fit and cause.need is not Need.NOW):
-            return
-        with suppress(StoppedError):
-            if await self.compact(s, cause) and cause.trigger == "client" and not s.envelope.is_delta:
-                s.lead = s.sealed()
-                s.measure()
+    def decide(
+        self,
+        prompt: Prompt,
+        *,
+        order: str = "",
+        client_asked: bool = False,
+        overflowed: bool = False,
+        unreadable: bool = False,
+    ) -> Decision | None:
+        signals = Signals(order, client_asked, overflowed, unreadable, prompt.other_family, prompt.request.larger_model)
+        return decide(self._limits.pressure(prompt), prompt.request.settings, signals)
 
-    async def compact(self, s: Situation, cause: Cause) -> bool:
-        """Whether a checkpoint was installed. Raises StoppedError or ApiError at a hook's word."""
+    async def compact(self, prompt: Prompt, decision: Decision | None) -> Prompt:
+        """Returns `prompt` itself unless a checkpoint was installed. Raises ApiError only if a hook stops the turn."""
+        if not (decision and prompt.request.can_compact):
+            return prompt
         try:
-            return await self._compact(s, cause)
-        except (StoppedError, ApiError):
+            exact = prompt.exact()
+            return prompt if (compacted := await self._compact(exact, decision)) is exact else compacted
+        except StoppedError:
+            return prompt
+        except ApiError:
             raise
         except Exception as error:
-            faults.report("compaction_failed", error, conversation=s.trail.conversation.id)
-            return False
+            faults.report("compaction_failed", error, conversation=prompt.request.conversation.record.id)
+            return prompt
 
-    async def _compact(self, s: Situation, cause: Cause) -> bool:
-        job, churns = await self._job(s, cause) if s.can_compact else (None, False)
+    async def delegate(self, prompt: Prompt, implementation: str, run: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """For a compaction that the client asked of the upstream. `run` passes the request on."""
+        await self._hooks.ask(prompt, _CLIENT_ASKED, implementation)
+        outcome = await run()
+        if outcome.compactions:
+            await self._hooks.ask(prompt, _CLIENT_ASKED, implementation, total_tokens(outcome.output))
+            self.observe(prompt, implementation, outcome)
+        return outcome
+
+    def observe(self, prompt: Prompt, implementation: str, outcome: Outcome) -> None:
+        """Records a compaction that the client had the upstream make."""
+        tokens = self._limits.pressure(prompt.exact()).tokens, total_tokens(outcome.output)
+        seconds = time.monotonic() - prompt.request.started
+        event = accounting.event(prompt, "client", _CLIENT_ASKED, implementation, tokens, seconds)
+        self._store.note(accounting.conversation(prompt), event)
+
+    async def _compact(self, prompt: Prompt, decision: Decision) -> Prompt:
+        job, is_wasteful = await self._job(prompt, decision)
         if not job:
-            return False
-        await job.cleared.wait()
-        defers = s.settings.prepares and cause.trigger == "auto" and not job.has_material
-        waits = cause.need is Need.NOW or (cause.need is Need.COMPACT and not (job.rungs and defers))
-        if not (waits or job.task.done()):
-            s.trail.prepared = job.recipe, job.fold
-            return False
-        if job.rungs and not job.has_material:
+            return prompt
+        await job.hooks_passed.wait()
+        can_wait = job.is_waiting_for_model and prompt.request.settings.prepares and decision.trigger == "auto"
+        if decision.need is Need.PREPARE or (decision.need is Need.COMPACT and can_wait and not job.task.done()):
+            if job.task.done():
+                job.task.result()  # a hook may have stopped it
+            prompt.request.conversation.prepared = job.recipe, job.fold
+            return prompt
+        if job.is_waiting_for_model:
             metrics.STALLS.inc()
-        product = await asyncio.shield(job.task)
-        if cause.need is Need.PREPARE:
-            s.trail.prepared = job.recipe, job.fold
-            return False
-        if job.cause.reason == "model_downshift":
-            cause = replace(cause, reason=job.cause.reason)
-        installed = await install(s, product, cause, archived=not churns)
-        self.jobs.drop(job)
+        result = await asyncio.shield(job.task)
+        if job.decision.reason == "model_downshift":
+            decision = decision._replace(reason=job.decision.reason)
+        installed = await self._installer.install(prompt, result, decision, archives=not is_wasteful)
+        self._jobs.drop(job)
         return installed
 
-    async def _order(self, s: Situation) -> Cause | None:
-        action = "" if s.settings.locks("manual") else s.incoming.caller.seen.get(MANUAL_HEADER, "").strip().lower()
-        if action not in ("", "now", "reset"):
-            raise ApiError(400, "invalid_header", f"The header {MANUAL_HEADER} must be 'now' or 'reset'.")
-        ledger, orders = s.services.ledger, s.services.orders
-        if orders and s.can_compact and (order := orders.pop(s.trail.conversation.id, None)):
-            action = order.action if await ledger.change(ledger.store.take_order, order.id) else action
-        made = s.view.window.checkpoint if s.view.window else None
-        if (
-            made
-            and (made.trigger, made.anchor) == ("manual", s.history.head)
-            and action in ("now", made.implementation)
-        ):
-            return None  # a retry of the request that made it
-        return Cause("manual", "user_requested", producer="reset" if action == "reset" else "") if action else None
-
-    @staticmethod
-    def _pressure(s: Situation) -> Cause | None:
-        settings, pressure = s.settings, s.pressure
-        prepares = settings.prepares and settings.producer not in MODEL_FREE and not settings.shadow
-        if (need := decision.need(pressure, settings, prepares=prepares)) is Need.NONE:
-            return None
-        reason = decision.threshold(pressure, settings)[1]
-        if reason == "client_threshold":
-            return None if need is Need.PREPARE else Cause("client", reason, need)
-        if s.incompatible and need is not Need.PREPARE:
-            return Cause("auto", "comp_hash_changed")
-        if s.larger_model and reason != "growth":
-            return Cause("auto", "model_downshift", need, model=s.larger_model)
-        return Cause("auto", reason, need)
-
-    async def _job(self, s: Situation, cause: Cause) -> tuple[Job | None, bool]:
+    async def _job(self, prompt: Prompt, decision: Decision) -> tuple[Job | None, bool]:
         """The job to use, if any, and whether the client keeps editing what is folded."""
-        producer = "baseline" if s.settings.shadow else cause.producer or s.settings.producer
-        recipe, prepared = recipe_for(s, producer), s.trail.prepared
-        if cause.need is Need.PREPARE and prepared and prepared[0] == recipe and not self.jobs.has_failed(*prepared):
-            return None, False
+        request, pressure = prompt.request, self._limits.pressure(prompt)
+        name = decision.producer or request.settings.producer
+        recipe, prepared = recipe_for(prompt, name, pressure.limit), request.conversation.prepared
         growth = 0
-        if cause.need is Need.PREPARE:
-            growth = math.ceil((decision.threshold(s.pressure, s.settings)[0] - s.tokens) / s.ratio)
-        plan, worthwhile = await asyncio.to_thread(_plan, s.view, s.space, s.estimate, growth, cause, producer)
-        if job := self.jobs.find(s, recipe, plan):
+        if decision.need is Need.PREPARE:
+            if prepared and prepared[0] == recipe and not self._jobs.has_failed(*prepared):
+                return None, False
+            growth = math.ceil((threshold(pressure, request.settings)[0] - pressure.tokens) / pressure.ratio)
+        producers, budget = self._fallback.named(prompt, name), self._limits.budget(prompt)
+        folds, is_worthwhile = await asyncio.to_thread(
+            fold_point.choose,
+            prompt.view,
+            budget,
+            decision,
+            prompt.estimate,
+            growth,
+            keeps_recent=producers[0].keeps_recent_steps,
+        )
+        if job := self._jobs.find(request.history, recipe, folds):
             return job, False
-        if not (worthwhile or cause.need is Need.NOW):
+        if not (is_worthwhile or decision.need is Need.NOW):
             return None, False
-        misses = self._misses(s, plan.best) if cause.trigger == "auto" else 0
-        if producer not in MODEL_FREE and (misses >= _MISSES_ALLOWED or _needs_no_model(s, plan.best, cause)):
-            producer = "baseline"
-        rungs = [] if producer in MODEL_FREE else self._ladder.rungs(s, producer, cause.model)
-        if cause.need is Need.PREPARE and not rungs:
+        is_wasteful = decision.trigger == "auto" and self._wasted(prompt, folds) >= _WASTED_ALLOWED
+        unanswered = total_tokens(request.history.items[steps.settled(request.history.items) :])
+        cannot_fit = decision.trigger == "auto" and unanswered > budget.room
+        if producers[0].calls_model and (is_wasteful or cannot_fit or folds.best <= prompt.view.fold):
+            producers, name, recipe = [BASELINE], BASELINE.name, recipe_for(prompt, BASELINE.name, pressure.limit)
+        candidates = self._fallback.candidates(prompt, producers, decision.model)
+        calls_model = any(each.producer.calls_model for each in candidates)
+        if decision.need is Need.PREPARE and not calls_model:
             return None, False
-        job = self.jobs.start(s, recipe_for(s, producer), plan, cause, producer, rungs)
-        return job, misses >= _MISSES_ALLOWED
+        job = Job(recipe, request.history.digest_at(folds.best), decision, name, candidates, calls_model)
+        return self._jobs.start(job, prompt, folds), is_wasteful
 
-    def _misses(self, s: Situation, fold: int) -> int:
+    def _wasted(self, prompt: Prompt, folds: FoldPoints) -> int:
         """How many compactions in a row came to nothing because the client then edited what they had folded."""
-        history, end = s.history, steps.settled(s.history.items)
+        history = prompt.request.history
+        end = steps.settled(history.items)
         marks = [item.fingerprint for item in history.items[max(end - 400, 0) : end]]
-        keys = [digest(s.tenant.encode(), *pair) for pair in pairwise(marks)][::-1]
-        earlier, misses = next(filter(None, map(self._attempts.get, keys)), (history.seed, 0))
-        misses = misses + 1 if history.position(earlier) is None else 0
+        keys = [digest(prompt.request.tenant.encode(), *pair) for pair in pairwise(marks)][::-1]
+        earlier, wasted = next(filter(None, map(self._attempts.get, keys)), (history.seed, 0))
+        wasted = wasted + 1 if history.position(earlier) is None else 0
         for key in keys[:4]:
-            self._attempts[key] = history.digest_at(fold), misses
-        return misses
-
-
-def _plan(view: View, space: Space, size: int, growth: int, cause: Cause, producer: str) -> tuple[Folds, bool]:
-    """Where to fold, and whether that is worth it."""
-    if cause.trigger != "auto":
-        return fold_point.on_request(view, space, size, reset=producer == "reset"), True
-    found = fold_point.under_pressure(view, space, growth, urgent=cause.need is Need.NOW, reset=producer == "reset")
-    return found, fold_point.is_worthwhile(view, found.best, space, size, growth)
-
-
-def _needs_no_model(s: Situation, fold: int, cause: Cause) -> bool:
-    """There is nothing new to summarise, or no summary could make the request fit."""
-    items = s.history.items
-    hopeless = cause.trigger == "auto" and total_tokens(items[steps.settled(items) :]) > s.space.room
-    return fold <= s.view.fold or hopeless
+            self._attempts[key] = history.digest_at(folds.best), wasted
+        return wasted

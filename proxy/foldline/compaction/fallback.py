@@ -1,162 +1,188 @@
-"""Get material from the best producer that works.
+"""Get output from the best producer that works, and make its calls.
 
-The policy's producer, with its own model and then the request's; then none, which needs no network. A producer that
-keeps failing is left alone for longer and longer.
+The policy's producer is tried with its own model and then with the request's. The last resort is `baseline`. A
+producer that keeps failing is left alone for longer and longer.
 """
 
 import asyncio
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import structlog
 from cachetools import TTLCache
 
 from foldline import metrics
 from foldline.codec.tokens import cut_middle
-from foldline.compaction.producers import PRODUCERS
-from foldline.compaction.producers.fitting import Brief
-from foldline.context import sizes
-from foldline.context.counting import Reading
-from foldline.context.folded_state import NO_MATERIAL
-from foldline.context.notes import Material
+from foldline.compaction.producers.base import OwnCall, Producer, ProducerInput
+from foldline.compaction.producers.model_free import BASELINE, RESET
+from foldline.compaction.producers.summary import SUMMARY
+from foldline.context.notes import ProducerOutput
+from foldline.context.sizes import Size
 from foldline.context.user_messages import CHECKPOINT_PREFIX, is_checkpoint
 from foldline.errors import ApiError, NoRoomError, ProducerError
-from foldline.formats.items import Item, Kind, has_unseen, message, total_tokens
-from foldline.formats.responses import models
-from foldline.formats.responses.outcome import Outcome, Usage
-from foldline.state import accounting, limits
-from foldline.state.request import Situation
+from foldline.formats.items import Item, Kind, total_tokens
+from foldline.formats.outcome import Outcome, Usage
+from foldline.state import accounting
+from foldline.state.accounts import Accounts
+from foldline.state.limits import Limits
+from foldline.state.prompt import Prompt
+from foldline.store.async_store import AsyncStore
+from foldline.upstream.caller import PURPOSE_HEADER, read_outcome
+from foldline.upstream.windows import StatedWindows, compaction_family
 
 log = structlog.get_logger()
-Rung = tuple[str, str]  # producer and model
+NativeProducers = Mapping[str, Sequence[Producer]]  # by format: the providers' own kinds of compaction, best first
 
-_AUTO = ("remote_v2", "remote_v1", "summary")
+_FOR_EVERY_FORMAT = (SUMMARY, BASELINE, RESET)
 # In seconds, for one call and for all that one request causes. SDKs give up on the waiting request at 600.
 _LONGEST_CALL, LONGEST_WAIT = 240, 360
 _FIRST_REST, _LONGEST_REST = 5, 300
 
 
-class Ladder:
-    def __init__(self) -> None:
-        self._failures: TTLCache[tuple[str, Rung], tuple[int, float]] = TTLCache(65_536, 2 * _LONGEST_REST)
+class Candidate(NamedTuple):
+    """A producer, with the model that it would call."""
 
-    def rungs(self, s: Situation, producer: str, first_model: str) -> list[Rung]:
+    producer: Producer
+    model: str
+
+
+class Fallback:
+    """Chooses producers, runs them in order, and remembers which ones fail for each account."""
+
+    def __init__(
+        self, native: NativeProducers, store: AsyncStore, accounts: Accounts, windows: StatedWindows, limits: Limits
+    ) -> None:
+        self._native, self._store, self._accounts = native, store, accounts
+        self._windows, self._limits = windows, limits
+        # How often each has failed in a row, and until when it rests.
+        self._failures: TTLCache[tuple[str, Candidate], tuple[int, float]] = TTLCache(65_536, 2 * _LONGEST_REST)
+
+    def named(self, prompt: Prompt, name: str) -> list[Producer]:
+        """`auto`, or a kind of compaction that this format lacks, means the provider's own and then a summary."""
+        native = self._native.get(prompt.request.format.name, ())
+        return [each for each in (*native, *_FOR_EVERY_FORMAT) if each.name == name] or [*native, SUMMARY]
+
+    def candidates(self, prompt: Prompt, producers: list[Producer], first_model: str) -> list[Candidate]:
         """Those worth trying now."""
-        own = s.envelope.model
-        holds_opaque = s.history.has_compaction or any(item.kind is Kind.COMPACTION for item in s.view.replacement)
-        rungs = []
-        for name in _AUTO if producer == "auto" else (producer,):
-            preferred = s.settings.summary_model if name == "summary" else None
-            for model in dict.fromkeys([first_model or preferred or own, own]):
-                foreign = limits.comp_hash(s.policy, model) != s.comp_hash
-                if not (foreign and (holds_opaque or name != "summary")):
-                    rungs.append((name, model))
-        return [rung for rung in rungs if self._is_open(s, rung)]
+        request = prompt.request
+        holds_opaque = request.history.has_compaction or any(
+            item.kind is Kind.COMPACTION for item in prompt.view.replacement
+        )
+        found = []
+        for producer in producers:
+            preferred = request.settings.summary_model if producer is SUMMARY else None
+            for model in dict.fromkeys([first_model or preferred or request.model, request.model]):
+                is_foreign = compaction_family(request.policy, model) != request.compaction_family
+                _, resting_until = self._failures.get((request.account, Candidate(producer, model)), (0, 0))
+                is_out = (
+                    time.monotonic() < resting_until or (request.account, producer.name) in self._accounts.unsupported
+                )
+                if not (is_out or (is_foreign and (holds_opaque or producer.is_opaque))):
+                    found.append(Candidate(producer, model))
+        return found
 
-    def _is_open(self, s: Situation, rung: Rung) -> bool:
-        _, resting_until = self._failures.get((s.account, rung), (0, 0))
-        return time.monotonic() >= resting_until and (s.account, rung[0]) not in s.services.lacking
-
-    async def climb_down(self, s: Situation, fold: int, rungs: list[Rung]) -> Material:
-        failed: list[str] = []
-        for rung in rungs:
-            if time.monotonic() > s.started + LONGEST_WAIT:
-                failed.append(f"{rung[0]} with {rung[1]}: no time left")
+    async def produce(self, prompt: Prompt, fold: int, candidates: list[Candidate]) -> ProducerOutput:
+        request, failed = prompt.request, list[str]()
+        for candidate in candidates:
+            producer, model = candidate
+            if producer.calls_model and time.monotonic() > request.started + LONGEST_WAIT:
+                failed.append(f"{producer.name} with {model}: no time left")
                 continue
             try:
-                material = await PRODUCERS[rung[0]](await _brief(s, fold, *rung))
-                if total_tokens(material.opaque) > s.space.usable // 2:
+                output = await producer.produce(await self._input(prompt, fold, candidate))
+                if total_tokens(output.opaque) > self._limits.budget(prompt).usable // 2:
                     raise ProducerError("its item would crowd the window")
             except ProducerError as error:
-                failed.append(f"{rung[0]} with {rung[1]}: {error}")
-                self._failed(s, rung, error)
+                failed.append(f"{producer.name} with {model}: {error}")
+                self._failed(prompt, candidate, error)
                 continue
-            self._failures.pop((s.account, rung), None)
-            summary = s.redact(material.summary)
-            return replace(material, summary=summary, detail="; ".join(failed))
-        return replace(NO_MATERIAL, detail="; ".join(failed) or "every producer is resting")
+            self._failures.pop((request.account, candidate), None)
+            return replace(output, summary=request.redact(output.summary), detail="; ".join(failed))
+        return ProducerOutput(BASELINE.name, detail="; ".join(failed) or "every producer is resting")
 
-    def _failed(self, s: Situation, rung: Rung, error: ProducerError) -> None:
+    def _failed(self, prompt: Prompt, candidate: Candidate, error: ProducerError) -> None:
+        request, name = prompt.request, candidate.producer.name
         metrics.FAULTS.labels("producer").inc()
+        conversation = request.conversation.record.id
         log.warning(
-            "producer_failed", conversation=s.trail.conversation.id, producer=rung[0], model=rung[1], cause=str(error)
+            "producer_failed", conversation=conversation, producer=name, model=candidate.model, cause=str(error)
         )
         if isinstance(error, NoRoomError):
             return
         if error.unsupported:
-            s.services.lacking[s.account, rung[0]] = True
-        count, _ = self._failures.get((s.account, rung), (0, 0))
-        rest = min(_FIRST_REST * 2 ** min(count - 1, 10), _LONGEST_REST) if count else 0
-        self._failures[s.account, rung] = count + 1, time.monotonic() + max(rest, min(error.retry_after, _LONGEST_REST))
+            self._accounts.unsupported[request.account, name] = True
+        count, _ = self._failures.get((request.account, candidate), (0, 0))
+        rest = max(_FIRST_REST * 2 ** min(count - 1, 10) if count else 0, error.retry_after)
+        self._failures[request.account, candidate] = count + 1, time.monotonic() + min(rest, _LONGEST_REST)
+
+    async def _input(self, prompt: Prompt, fold: int, candidate: Candidate) -> ProducerInput:
+        request, view, model = prompt.request, prompt.view, candidate.model
+        key, summary_tokens = (request.tenant, model), self._limits.budget(prompt).budget("summary")
+        stated = await self._windows.of(request.policy, request.caller, request.account, model, request.history.weight)
+        limit = self._limits.for_input(key, stated, 0) or 2 * self._limits.pressure(prompt).tokens + 10_000
+        if prompt.ceiling and prompt.ceiling.tokens and model == request.model:  # this call has no large output cap
+            limit = min(limit, prompt.ceiling.tokens + request.envelope.output_cap)
+        steps = view.between(view.cursor, fold)
+        if candidate.producer.is_opaque:  # what it makes can't be redacted afterwards
+            steps = await asyncio.to_thread(request.redact.items, steps)
+        return ProducerInput(
+            send=partial(self._send, prompt, model, bool(stated)),
+            format=request.format,
+            envelope=request.envelope,
+            model=model,
+            compaction_family=request.compaction_family,
+            limit=int(limit / max(self._limits.ratio(key), 1)) - request.envelope.tokens - prompt.recall_tokens,
+            size_limit=self._limits.size_limit(prompt).less(Size(request.envelope.size + 1_000)),
+            kept=view.history.preamble + view.replacement + _crowded_out(prompt, summary_tokens),
+            steps=steps,
+            prompt=request.settings.summary_prompt,
+            summary_tokens=summary_tokens,
+        )
+
+    async def _send(self, prompt: Prompt, model: str, is_stated: bool, call: OwnCall, items: list[Item]) -> Outcome:
+        request = prompt.request
+        caller, envelope = request.caller, request.envelope
+        body = envelope.body(items, {**prompt.with_recall, **call.changes})  # the cache has seen the recall tool too
+        headers = {**envelope.own_call_headers(caller.seen, model), **call.headers, PURPOSE_HEADER: call.purpose}
+        estimate = total_tokens(items) + envelope.tokens
+        guessed = round(estimate * self._limits.ratio((request.tenant, model)))
+        patience = min(caller.upstream.timeout, _LONGEST_CALL, request.started + LONGEST_WAIT - time.monotonic())
+        try:
+            async with asyncio.timeout(patience):
+                answer = await caller.post(call.path or request.format.path, body, headers, streams=not call.path)
+                outcome = await read_outcome(answer, request.format.reply(hold=True))
+        except (ApiError, TimeoutError) as error:
+            if isinstance(error, ApiError) and error.status != 504:
+                raise ProducerError(error.code, retryable=error.status == 502) from None
+            if request.account in self._accounts.accepted:  # the upstream bills what it was still working on
+                await self._bill(prompt, call.purpose, model, Usage(guessed))
+            raise ProducerError("timeout") from None
+        self._limits.learn_from_own_call(prompt, model, estimate, outcome, is_stated=is_stated)
+        if outcome.overflow:
+            metrics.OVERFLOWS.inc()
+        elif outcome.status < 300:
+            usage = outcome.usage if outcome.usage.input else Usage(guessed, 0, total_tokens(outcome.output))
+            await self._bill(prompt, call.purpose, model, usage)
+        return outcome
+
+    async def _bill(self, prompt: Prompt, purpose: str, model: str, usage: Usage) -> None:
+        state = prompt.request.conversation
+        self._accounts.accepted[prompt.request.account] = True
+        # The request may be long gone, so it must not describe a conversation that has moved on.
+        record = accounting.conversation(prompt) if state.is_new else state.record
+        await self._store.commit(record, accounting.turn(prompt, purpose, model, usage))
 
 
-async def _brief(s: Situation, fold: int, producer: str, model: str) -> Brief:
-    services, view = s.services, s.view
-    stated = await services.limits.stated(s.policy, s.incoming.caller, s.account, model, s.estimate)
-    limit = services.limits.for_input(stated, s.tenant, model, 0) or 2 * s.tokens + 10_000
-    if s.ceiling.tokens and model == s.envelope.model:  # a call of Foldline's has no output cap
-        limit = min(limit, s.ceiling.tokens + s.envelope.output_cap)
-    room = int(limit / max(services.limits.ratio(s.tenant, model), 1)) - (s.fixed - total_tokens(view.history.preamble))
-    steps = view.between(view.cursor, fold)
-    if producer != "summary":  # an opaque item can't be redacted afterwards
-        steps = await asyncio.to_thread(s.redact.items, steps)
-    return Brief(
-        ask=partial(_ask, s, model, bool(stated)),
-        envelope=s.envelope,
-        changes=s.changes(),
-        model=model,
-        comp_hash=s.comp_hash,
-        limit=room - s.recall_tokens,
-        size_limit=s.size_limit.less(sizes.Size(s.envelope.size + 1_000)),
-        kept=view.history.preamble + view.replacement + _crowded_out(s),
-        steps=steps,
-        prompt=s.settings.summary_prompt,
-        summary_tokens=s.space.budget("summary"),
-    )
-
-
-def _crowded_out(s: Situation) -> list[Item]:
-    """The last checkpoint's material, where a large input left no room for it. The new material replaces it."""
-    if not s.view.window:
+def _crowded_out(prompt: Prompt, summary_tokens: int) -> list[Item]:
+    """The last checkpoint's summary or opaque item, if a large input left no room to show it."""
+    if not prompt.view.checkpoint:
         return []
-    notes, shown = s.view.window.notes, s.view.replacement
-    summary = cut_middle(notes.summary, s.space.budget("summary"))
-    is_shown = not summary or any(is_checkpoint(item) and summary in item.text for item in shown)
+    notes, shown = prompt.view.checkpoint.notes, prompt.view.replacement
+    summary = cut_middle(notes.summary, summary_tokens)
     opaque = [item for item in notes.opaque if all(item.raw != each.raw for each in shown)]
-    return opaque + ([] if is_shown else [message(f"{CHECKPOINT_PREFIX} The summary so far:\n{summary}")])
-
-
-async def _ask(
-    s: Situation, model: str, is_stated: bool, path: str, body: bytes, purpose: str, item_tokens: int
-) -> Outcome:
-    services, estimate = s.services, item_tokens + s.envelope.tokens
-    tokens, caller = round(estimate * services.limits.ratio(s.tenant, model)), s.incoming.caller
-    may_be_lite = model == s.envelope.model or models.speaks_lite(model)
-    lite = models.lite_mark(s.envelope.values, caller.seen) if may_be_lite else ""
-    try:
-        async with asyncio.timeout(
-            min(services.upstream.timeout, _LONGEST_CALL, s.started + LONGEST_WAIT - time.monotonic())
-        ):
-            outcome = await services.upstream.generate(caller, path, body, purpose, lite)
-    except (ApiError, TimeoutError) as error:
-        if isinstance(error, ApiError) and error.status != 504:
-            raise ProducerError(error.code, retryable=error.status == 502) from None
-        if s.account in services.accepted:  # the upstream bills what it was still working on
-            await accounting.own_call(s, purpose, model, Usage(tokens))
-        raise ProducerError("timeout") from None
-    is_seen = not has_unseen(s.view.items())
-    if overflow := outcome.overflow:
-        metrics.OVERFLOWS.inc()
-        if is_seen and overflow.measure == "tokens":
-            guess = services.limits.overflowed(s.tenant, model, overflow, tokens, estimate, 0, sizes.NO_LIMIT)
-            # Only the client's own requests may overrule what is known of a limit.
-            if not (is_stated or services.limits.doubts(s.tenant, model, tokens)):
-                services.limits.confirm(s.tenant, model, guess, 0)
-    elif outcome.status < 300:
-        usage = outcome.usage if outcome.usage.input else Usage(tokens, 0, total_tokens(outcome.output))
-        reading = Reading("", model, estimate, usage.input) if outcome.measures_input and is_seen else None
-        if outcome.succeeded:
-            services.limits.accepted(s.tenant, model, reading.reported if reading else tokens, reading)
-        await accounting.own_call(s, purpose, model, usage)
-    return outcome
+    if not summary or any(is_checkpoint(item) and summary in item.text for item in shown):
+        return opaque
+    return [*opaque, prompt.request.format.message(f"{CHECKPOINT_PREFIX} The summary so far:\n{summary}")]

@@ -1,126 +1,127 @@
-"""Turn a job's product into a checkpoint, and make it the request's view."""
+"""Turn a job's result into a checkpoint, and into the prompt that uses it."""
 
 import asyncio
 import time
 from dataclasses import replace
 
+from foldline.codec import jsonio
 from foldline.compaction.archive import archive
-from foldline.compaction.hooks import verdicts
-from foldline.compaction.jobs import Product
-from foldline.context import decision, replacement, sizes
-from foldline.context.folded_state import Folded
+from foldline.compaction.hooks.verdicts import Hooks
+from foldline.compaction.jobs import JobResult
+from foldline.context import replacement, sizes
+from foldline.context.decision import Decision, phase
+from foldline.context.folded_state import FoldedState
 from foldline.context.history import digest
 from foldline.context.replacement import Replacement
-from foldline.context.stand_in import Terms
-from foldline.context.view import View, Window
-from foldline.formats.items import Item, total_tokens
+from foldline.context.stand_in import ReplacementInput
+from foldline.context.view import LoadedCheckpoint, View
+from foldline.formats.items import total_tokens
 from foldline.state import accounting
-from foldline.state.accounting import Cause
-from foldline.state.request import Situation
+from foldline.state.accounts import Accounts
+from foldline.state.limits import Limits
+from foldline.state.prompt import Prompt
+from foldline.store.async_store import AsyncStore
 from foldline.store.records import Checkpoint, Record
 
 
-async def install(s: Situation, product: Product, cause: Cause, *, archived: bool) -> bool:
-    """False if the result is no smaller, and nobody asked for it."""
-    started, before, old_estimate = time.monotonic(), s.tokens, s.estimate
-    implementation = product.material.implementation
-    # A client that takes the result away with it leaves nothing to recall from.
-    recall = s.can_recall and cause.trigger != "client"
-    terms = Terms(s.view, s.space, s.settings, s.redact, recall=recall, index=implementation != "reset")
-    built = await asyncio.to_thread(_build, terms, product)
-    sent = built.items + s.view.between(built.cursor)
-    size = terms.space.fixed + total_tokens(sent)
-    old_fill = sizes.fill(s.view.replacement + s.view.between(s.view.cursor), terms.space.size)
-    helps = size < old_estimate or sizes.fill(sent, terms.space.size) < old_fill or s.rejected
-    if cause.trigger == "auto" and not (helps and sent):
-        return False
-    checkpoint = await asyncio.to_thread(_checkpoint, s, built, cause, implementation)
-    if keep := await verdicts.after(s, cause, implementation, round(size * s.ratio), checkpoint.id):
-        product = replace(product, folded=replace(product.folded, notes=product.folded.notes.pinning(keep)))
-        built = await asyncio.to_thread(_build, terms, product)
-        checkpoint = replace(_checkpoint(s, built, cause, implementation), id=checkpoint.id)
+class Installer:
+    """Builds checkpoints. One counts only once the upstream accepts its prompt, so most are not committed here."""
 
-    live = set(s.history.digests[built.folded.position :])
-    s.trail.exchanges = {key: exchange for key, exchange in s.trail.exchanges.items() if key in live}
-    s.view = View(s.history, Window(checkpoint, built.items, built.folded.notes), built.cursor, s.trail.exchanges)
-    s.measure()
-    checkpoint.tokens_before, checkpoint.tokens_after = before, s.tokens
-    status, named = ("shadow", s.settings.producer) if s.settings.shadow else ("installed", implementation)
-    seconds = product.seconds + time.monotonic() - started
-    event = accounting.event(
-        s,
-        status,
-        cause,
-        named,
-        tokens_before=before,
-        tokens_after=s.tokens,
-        seconds=seconds,
-        detail=product.material.detail,
-    )
-    # An order to compact is used up, so its result is kept even if this request then fails.
-    at_once = built.fits and cause.trigger != "auto" and not (built.squeezed or s.overflowed)
-    await _save(s, checkpoint, event, archived=archived, at_once=at_once)
-    return True
+    def __init__(self, hooks: Hooks, store: AsyncStore, accounts: Accounts, limits: Limits) -> None:
+        self._hooks, self._store, self._accounts, self._limits = hooks, store, accounts, limits
+
+    async def install(self, prompt: Prompt, result: JobResult, decision: Decision, *, archives: bool) -> Prompt:
+        """Returns `prompt` itself if the new one would be no smaller, and nobody asked for it."""
+        request, started, output = prompt.request, time.monotonic(), result.output
+        pressure, budget = self._limits.pressure(prompt), self._limits.budget(prompt)
+        recall = prompt.can_recall and decision.trigger != "client"  # that client will discard the raw history
+        given = ReplacementInput(
+            prompt.view, budget, request.settings, request.redact, recall, not output.starts_afresh
+        )
+        built, checkpoint = await asyncio.to_thread(_build, prompt, given, result, decision)
+        sent = built.items + prompt.view.between(built.cursor)
+        size = budget.fixed + total_tokens(sent)
+        helps = size < prompt.estimate or sizes.fill(sent, budget.size) < sizes.fill(
+            prompt.view.past_preamble(), budget.size
+        )
+        if decision.trigger == "auto" and not (sent and (helps or prompt.rejected_checkpoint)):
+            return prompt
+        if keep := await self._hooks.ask(
+            prompt, decision, output.implementation, round(size * pressure.ratio), checkpoint.id
+        ):
+            result = replace(result, folded=replace(result.folded, notes=result.folded.notes.pinning(keep)))
+            built, rebuilt = await asyncio.to_thread(_build, prompt, given, result, decision)
+            checkpoint = replace(rebuilt, id=checkpoint.id)
+
+        state, live = request.conversation, set(request.history.digests[built.folded.position :])
+        state.hidden_calls = {key: calls for key, calls in state.hidden_calls.items() if key in live}
+        loaded = LoadedCheckpoint(checkpoint, built.items, built.folded.notes)
+        view = View(request.history, loaded, built.cursor, state.hidden_calls)
+        new = replace(prompt, view=view, installed_by=decision.trigger)
+        sizes_seen = checkpoint.tokens_before, checkpoint.tokens_after = (
+            pressure.tokens,
+            self._limits.pressure(new).tokens,
+        )
+        status = "shadow" if request.shadowed_producer else "installed"
+        named, seconds = request.shadowed_producer or output.implementation, result.seconds + time.monotonic() - started
+        records: list[Record] = [*prompt.unsaved]
+        checkpoint.usage_tokens = await self._store.read(self._store.sync.lineage_tokens, checkpoint.root) or 0
+        if archives and request.settings.archive:
+            checkpoint.segment, segments = await archive(request, self._store)
+            records += segments
+        records += [checkpoint, accounting.event(new, status, decision, named, sizes_seen, seconds, output.detail)]
+        # An order to compact is used up, so its result is kept even if this request then fails.
+        is_ordered = decision.trigger != "auto" and built.fits and not (built.squeezed or prompt.ceiling)
+        if (
+            is_ordered
+            and request.account in self._accounts.accepted
+            and request.store_generation == self._store.generation
+        ):
+            await self._store.commit(accounting.conversation(new), *records)
+            records = []
+        return replace(new, unsaved=records)
 
 
-def _build(terms: Terms, product: Product) -> Replacement:
-    view = terms.view
-    if (position := view.history.position(product.fold, product.folded.position)) is None:  # a sibling's
-        folded = Folded.of(view).advanced(view.history, view.cursor, terms.settings, terms.redact).completed()
+def _build(
+    prompt: Prompt, given: ReplacementInput, result: JobResult, decision: Decision
+) -> tuple[Replacement, Checkpoint]:
+    request, view, history = prompt.request, prompt.view, prompt.request.history
+    if (position := history.position(result.fold, result.folded.position)) is None:  # the job was a sibling's
+        folded = FoldedState.of(view).advanced(history, view.cursor, given.settings, given.redact).completed()
     else:
-        folded = replace(product.folded, position=position)
-    return replacement.build(terms, folded)
-
-
-def _checkpoint(s: Situation, built: Replacement, cause: Cause, implementation: str) -> Checkpoint:
-    history, view, owner = s.history, s.view, s.trail.conversation
+        folded = replace(result.folded, position=position)
+    built = replacement.build(given, folded)
     # What was squeezed for this request, or asked for by it, is not for a branch from before it.
-    needed = len(history) if built.squeezed or cause.trigger != "auto" or s.rejected else built.cursor
-    inherited = history.position(view.window.checkpoint.anchor) if view.window else 0
-    anchor = history.digest_at(max(needed, inherited or 0))
-    encoded, notes = s.redact.stored(built.items), built.folded.notes
-    earlier = view.window.checkpoint.replaced_tokens if view.window else 0
-    return Checkpoint(
-        id=digest(s.tenant.encode(), view.window_id.encode(), anchor, encoded)[:8].hex(),
-        previous=view.window_id,
-        tenant=s.tenant,
-        account=s.account,
-        conversation=owner.id,
-        root=owner.root,
+    needed = (
+        len(history) if built.squeezed or decision.trigger != "auto" or prompt.rejected_checkpoint else built.cursor
+    )
+    earlier = view.checkpoint.record if view.checkpoint else None
+    anchor = history.digest_at(max(needed, (history.position(earlier.anchor) or 0) if earlier else 0))
+    encoded = request.redact.stored(built.items)
+    return built, Checkpoint(
+        id=digest(request.tenant.encode(), view.checkpoint_id.encode(), anchor, encoded)[:8].hex(),
+        previous=view.checkpoint_id,
+        tenant=request.tenant,
+        **request.owner,
         created_at=time.time(),
         anchor=anchor,
         cursor=history.digest_at(built.cursor),
         fold=history.digest_at(built.folded.position),
         folded_items=built.folded.position,
-        replaced_tokens=earlier + total_tokens(history.items[view.cursor : built.cursor]),
+        replaced_tokens=(earlier.replaced_tokens if earlier else 0)
+        + total_tokens(history.items[view.cursor : built.cursor]),
         replacement=encoded,
-        summary=notes.dump(),
+        summary=built.folded.notes.dump(),
         memory=built.folded.memory.dump(),
-        turn_context=_turn_context(s),
-        comp_hash=notes.comp_hash,
+        turn_context=jsonio.dumps(request.redact.value(request.envelope.turn_context(history.preamble))),
+        comp_hash=built.folded.notes.compaction_family,
         segment="",
         usage_tokens=0,
-        policy=s.resolved.label,
-        trigger=cause.trigger,
-        reason=cause.reason,
-        implementation=implementation,
-        phase=decision.phase(view),
+        policy=request.resolved.label,
+        trigger=decision.trigger,
+        reason=decision.reason,
+        implementation=result.output.implementation,
+        phase=phase(view),
         tokens_before=0,
         tokens_after=0,
     )
-
-
-def _turn_context(s: Situation) -> bytes:
-    return s.redact.for_store(Item(s.envelope.turn_context(s.history.preamble))).raw
-
-
-async def _save(s: Situation, checkpoint: Checkpoint, event: Record, *, archived: bool, at_once: bool) -> None:
-    ledger = s.services.ledger
-    checkpoint.usage_tokens = await ledger.read(ledger.store.lineage_tokens, checkpoint.root) or 0
-    if archived and s.settings.archive:
-        checkpoint.segment, segments = await archive(s)
-        s.unsaved += segments
-    s.unsaved += [checkpoint, event]
-    if at_once and s.account in s.services.accepted and s.records_are_intact:
-        records, s.unsaved = s.unsaved, []
-        await ledger.commit(accounting.conversation(s), *records)

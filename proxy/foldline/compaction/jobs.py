@@ -1,29 +1,28 @@
-"""Making material, apart from the request that first needed it.
+"""Run a producer apart from the request that first needed it.
 
 A job outlives its client. Requests with the same history share one: in this process by the table of jobs, and across
-processes by a lease in the store, which turns into the finished draft.
+processes by a lease in the store, which turns into the finished *draft*. A draft is encrypted under the items that it
+covers, so the store holds nothing readable of a conversation that has no checkpoint yet.
 """
 
 import asyncio
-import copy
-import math
 import time
 from dataclasses import dataclass, field, replace
 
 from cachetools import TTLCache
 
-from foldline.codec import jsonio
-from foldline.compaction.fallback import Ladder, Rung
-from foldline.compaction.hooks import verdicts
-from foldline.compaction.producers import MODEL_FREE
-from foldline.context.decision import Need
-from foldline.context.fold_point import Folds
-from foldline.context.folded_state import Advance, Folded
-from foldline.context.history import digest
-from foldline.context.notes import Material
-from foldline.state.accounting import Cause
+from foldline.codec import encryption, jsonio
+from foldline.compaction.fallback import Candidate, Fallback
+from foldline.compaction.hooks.verdicts import Hooks
+from foldline.context.decision import Decision, Need
+from foldline.context.fold_point import FoldPoints
+from foldline.context.folded_state import FoldedState, PendingFold
+from foldline.context.history import History, digest
+from foldline.context.notes import ProducerOutput
+from foldline.formats.items import Kind
 from foldline.state.conversations import new_id
-from foldline.state.request import Situation
+from foldline.state.prompt import Prompt
+from foldline.store.async_store import AsyncStore
 from foldline.store.records import Draft
 
 _LEASE_SECONDS, _RENEW_SECONDS, _POLL_SECONDS = 5, 1.5, 0.05
@@ -32,73 +31,84 @@ _JOB_BYTES = 2 << 20  # a full memory, as Python objects
 
 
 @dataclass(frozen=True, slots=True)
-class Product:
-    material: Material
-    folded: Folded
-    fold: bytes
+class JobResult:
+    """All that a checkpoint is built from."""
+
+    output: ProducerOutput
+    folded: FoldedState
+    fold: bytes  # the digest that `folded` reaches
     seconds: float
 
 
 @dataclass(eq=False)
 class Job:
+    """The work of folding one history up to one point, under one recipe."""
+
     recipe: str
     fold: bytes
-    cause: Cause
-    producer: str
-    rungs: list[Rung]  # none where no model is called
-    has_material: bool = False  # only a little work of Foldline's own is left
-    cleared: asyncio.Event = field(default_factory=asyncio.Event)  # the hooks have had their say
-    task: "asyncio.Task[Product]" = field(init=False)
+    decision: Decision
+    producer: str  # as policy names it
+    candidates: list[Candidate]
+    is_waiting_for_model: bool
+    hooks_passed: asyncio.Event = field(default_factory=asyncio.Event)
+    task: "asyncio.Task[JobResult]" = field(init=False)
 
     @property
-    def is_spent(self) -> bool:
+    def has_failed(self) -> bool:
         if not self.task.done():
             return False
         if self.task.cancelled() or self.task.exception():
             return True
-        material = self.task.result().material
-        # What was begun ahead of need and failed can be tried again.
-        return self.cause.need is Need.PREPARE and material.is_empty and bool(material.detail)
+        output = self.task.result().output
+        # What was begun ahead of need and came to nothing can be tried again.
+        return self.decision.need is Need.PREPARE and output.is_empty and bool(output.detail)
 
 
-def recipe_for(s: Situation, producer: str) -> str:
-    settings = s.settings
-    choices = [producer, s.comp_hash, settings.summary_model, settings.summary_prompt, settings.budgets.index]
-    patterns = [[pattern.pattern for pattern in group] for group in (settings.redact, settings.pins)]
-    if s.rejected or s.envelope.output_cap > (s.limit or math.inf):
+def recipe_for(prompt: Prompt, producer: str, limit: int | None) -> str:
+    """A hash of all that a job's result depends on, besides the items that it folds."""
+    request, settings = prompt.request, prompt.request.settings
+    choices = [
+        producer,
+        request.compaction_family,
+        settings.summary_model,
+        settings.summary_prompt,
+        settings.budgets.index,
+    ]
+    if prompt.rejected_checkpoint or (limit and request.envelope.output_cap > limit):
         # What is made in too little room, or in place of an item that went bad, is not for other requests.
-        choices.append(f"{s.rejected} {s.limit}")
-    # A common opening says nothing of the instructions that its summary was made under.
-    opening = s.history.digest_at((s.history.first_output or 0) + 1)
-    return digest(opening, jsonio.dumps([s.tenant, s.view.window_id, choices, patterns])).hex()
+        choices.append(f"{prompt.rejected_checkpoint} {limit}")
+    patterns = [[pattern.pattern for pattern in group] for group in (settings.redact, settings.pins)]
+    opening = request.history.digest_at((request.history.first_output or 0) + 1)
+    return digest(opening, jsonio.dumps([request.tenant, prompt.view.checkpoint_id, choices, patterns])).hex()
 
 
 class Jobs:
-    def __init__(self, ladder: Ladder, cache_bytes: int) -> None:
-        self._ladder = ladder
-        # A job that is pushed out loses only its memory: its material is in the store.
-        self._jobs: TTLCache[tuple[str, bytes], Job] = TTLCache(max(cache_bytes // _JOB_BYTES, 4), 1_800)
-        self._running: set[asyncio.Task[Product]] = set()
+    """The jobs that are running or ready."""
 
-    def find(self, s: Situation, recipe: str, folds: Folds) -> Job | None:
-        jobs = (self._jobs.get((recipe, s.history.digest_at(fold))) for fold in folds.usable)
-        return next((job for job in jobs if job and not job.is_spent), None)
+    def __init__(self, fallback: Fallback, hooks: Hooks, store: AsyncStore, cache_bytes: int) -> None:
+        self._fallback, self._hooks, self._store = fallback, hooks, store
+        # A job that is pushed out loses only its memory, since its draft is in the store.
+        self._jobs: TTLCache[tuple[str, bytes], Job] = TTLCache(max(cache_bytes // _JOB_BYTES, 4), 1_800)
+        self._running: set[asyncio.Task[JobResult]] = set()
+
+    def find(self, history: History, recipe: str, folds: FoldPoints) -> Job | None:
+        jobs = (self._jobs.get((recipe, history.digest_at(fold))) for fold in folds.usable)
+        return next((job for job in jobs if job and not job.has_failed), None)
 
     def has_failed(self, recipe: str, fold: bytes) -> bool:
         job = self._jobs.get((recipe, fold))
-        return job is not None and job.is_spent
+        return job is not None and job.has_failed
 
-    def start(self, s: Situation, recipe: str, folds: Folds, cause: Cause, producer: str, rungs: list[Rung]) -> Job:
-        job = Job(recipe, s.history.digest_at(folds.best), cause, producer, rungs)
-        job.task = asyncio.create_task(self._run(job, copy.copy(s), folds))
+    def start(self, job: Job, prompt: Prompt, folds: FoldPoints) -> Job:
+        job.task = asyncio.create_task(self._run(job, prompt, folds))
         job.task.add_done_callback(lambda task: self._ended(job, task))
         self._running.add(job.task)
-        self._jobs[recipe, job.fold] = job
+        self._jobs[job.recipe, job.fold] = job
         return job
 
-    def _ended(self, job: Job, task: "asyncio.Task[Product]") -> None:
+    def _ended(self, job: Job, task: "asyncio.Task[JobResult]") -> None:
         self._running.discard(task)
-        job.cleared.set()
+        job.hooks_passed.set()
         if task.cancelled() or task.exception():
             self.drop(job)
 
@@ -113,73 +123,72 @@ class Jobs:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
 
-    async def _run(self, job: Job, s: Situation, folds: Folds) -> Product:
-        def advance(fold: int) -> Advance:
-            return Folded.of(s.view).advanced(s.history, fold, s.settings, s.redact)
+    async def _run(self, job: Job, prompt: Prompt, folds: FoldPoints) -> JobResult:
+        """The memory is brought up to the fold while the producer runs."""
+        request, started = prompt.request, time.monotonic()
 
-        started, fold = time.monotonic(), folds.best
-        advancing = asyncio.create_task(asyncio.to_thread(advance, fold))
+        def advance(fold: int) -> PendingFold:
+            return FoldedState.of(prompt.view).advanced(request.history, fold, request.settings, request.redact)
+
+        advancing = asyncio.create_task(asyncio.to_thread(advance, folds.best))
         try:
-            if job.producer in MODEL_FREE:
-                material = Material(job.producer, keep=await verdicts.before(s, job.cause, job.producer))
+            if job.is_waiting_for_model:
+                fold, output = await self._shared(job, prompt, folds)
             else:
-                fold, material = await self._shared(job, s, folds)
-            job.has_material = True
-            job.cleared.set()
-            advanced = await (advancing if fold == folds.best else asyncio.to_thread(advance, fold))
+                fold, output = folds.best, await self._produce(job, prompt, folds.best)
+            job.is_waiting_for_model = False
+            job.hooks_passed.set()
+            pending = await (advancing if fold == folds.best else asyncio.to_thread(advance, fold))
         finally:
             advancing.cancel()
-        return Product(material, advanced.completed(material), s.history.digest_at(fold), time.monotonic() - started)
+        return JobResult(output, pending.completed(output), request.history.digest_at(fold), time.monotonic() - started)
 
-    async def _shared(self, job: Job, s: Situation, folds: Folds) -> tuple[int, Material]:
-        ledger, owner = s.services.ledger, s.trail.conversation
-        holder = new_id()
-        usable = {s.history.digest_at(fold): fold for fold in folds.usable}
+    async def _produce(self, job: Job, prompt: Prompt, fold: int) -> ProducerOutput:
+        keep = await self._hooks.ask(prompt, job.decision, job.producer)
+        job.hooks_passed.set()
+        return replace(await self._fallback.produce(prompt, fold, job.candidates), keep=keep)
+
+    async def _shared(self, job: Job, prompt: Prompt, folds: FoldPoints) -> tuple[int, ProducerOutput]:
+        """Takes a finished draft, waits for another process's, or takes the lease and makes one."""
+        history, holder = prompt.request.history, new_id()
+        usable = {history.digest_at(fold): fold for fold in folds.usable}
         while True:
             now = time.time()
-            lease = Draft(
-                recipe=job.recipe,
-                fold=job.fold,
-                account=s.account,
-                conversation=owner.id,
-                root=owner.root,
-                owner=holder,
-                expires_at=now + _LEASE_SECONDS,
-            )
-            draft = await ledger.change(ledger.store.claim_draft, lease, list(usable), now) or lease
+            lease = Draft(job.recipe, job.fold, **prompt.request.owner, owner=holder, expires_at=now + _LEASE_SECONDS)
+            draft = await self._store.change(self._store.sync.claim_draft, lease, list(usable), now) or lease
             if draft.material:
                 fold = usable[draft.fold]
                 try:
-                    return fold, Material.load(s.services.seals.unlock(draft.material, s.history.items[:fold]))
+                    data = encryption.decrypt(
+                        jsonio.loads(draft.material), self._store.sync.secret, _key(history, fold)
+                    )
+                    return fold, ProducerOutput.load(data, history.format)
                 except (ValueError, TypeError):  # another version's
                     draft = lease
             if (draft.owner, draft.fold) == (lease.owner, lease.fold):
-                return folds.best, await self._produce(job, s, lease, folds.best)
-            job.cleared.set()
+                return folds.best, await self._produce_under(lease, job, prompt, folds.best)
+            job.hooks_passed.set()
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _produce(self, job: Job, s: Situation, lease: Draft, fold: int) -> Material:
-        ledger = s.services.ledger
-        renewing = asyncio.create_task(self._renew(s, lease))
+    async def _produce_under(self, lease: Draft, job: Job, prompt: Prompt, fold: int) -> ProducerOutput:
+        store, renewing = self._store, asyncio.create_task(self._renew(lease))
         try:
-            keep = await verdicts.before(s, job.cause, job.producer)
-            job.cleared.set()
-            material = replace(await self._ladder.climb_down(s, fold, job.rungs), keep=keep)
+            output = await self._produce(job, prompt, fold)
             # Steps left out under a limit that is only a guess should be tried again by the next request.
-            if not (material.is_empty or (s.overflowed and material.unseen_steps)):
-                lease = replace(
-                    lease,
-                    material=s.services.seals.lock(material.dump(), s.history.items[:fold]),
-                    expires_at=time.time() + _DRAFT_SECONDS,
-                )
-            return material
+            if not (output.is_empty or (prompt.ceiling and output.unseen_steps)):
+                text = encryption.encrypt(output.dump(), store.sync.secret, _key(prompt.request.history, fold))
+                lease = replace(lease, material=jsonio.dumps(text), expires_at=time.time() + _DRAFT_SECONDS)
+            return output
         finally:
             renewing.cancel()
-            await (ledger.commit(lease) if lease.material else ledger.change(ledger.store.release_draft, lease))
+            await (store.commit(lease) if lease.material else store.change(store.sync.release_draft, lease))
 
-    @staticmethod
-    async def _renew(s: Situation, lease: Draft) -> None:
-        ledger = s.services.ledger
+    async def _renew(self, lease: Draft) -> None:
         while True:
             await asyncio.sleep(_RENEW_SECONDS)
-            await ledger.change(ledger.store.commit, [replace(lease, expires_at=time.time() + _LEASE_SECONDS)])
+            await self._store.change(self._store.sync.commit, [replace(lease, expires_at=time.time() + _LEASE_SECONDS)])
+
+
+def _key(history: History, fold: int) -> bytes:
+    """Unlike a history's digest, this is never stored."""
+    return digest(*(item.fingerprint for item in history.items[:fold] if item.kind is not Kind.REASONING))

@@ -14,7 +14,8 @@ from foldline.context.history import History
 from foldline.errors import StoreError
 from foldline.formats import steps
 from foldline.formats.items import Item
-from foldline.formats.stored import decode_stored
+from foldline.formats.responses.format import RESPONSES
+from foldline.formats.stored import decode_element, decode_stored
 from foldline.store import Store, queries
 from foldline.store.records import Checkpoint, Conversation
 
@@ -73,7 +74,7 @@ class Archive:
 
 def resumed_at(digest: bytes) -> History:
     """An empty history whose digests go on from `digest`."""
-    history = History("")
+    history = History("", RESPONSES)
     history.seed = digest
     return history
 
@@ -89,11 +90,11 @@ def cursor_position(store: Store, chain: ArchivedItems, checkpoint: Checkpoint) 
 
 def items_in(blob: bytes) -> list[Item]:
     with _decoding():
-        return decode_stored(blob or b"[]")
+        return decode_stored(blob or b"[]", RESPONSES)
 
 
 def stored_item(raw: bytes) -> Item:
-    return items_in(b"[%b]" % raw)[0] if raw.startswith(b"[") else Item(raw)
+    return decode_element(raw, RESPONSES)
 
 
 def read_chain(store: Store, segment_id: str) -> ArchivedItems:

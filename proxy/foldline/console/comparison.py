@@ -65,4 +65,4 @@ def _identity(item: Item) -> tuple[str, str] | bytes:
 
 def _content(item: Item) -> bytes:
     """The fingerprint of the text that is shown, since only one side may have kept that of a redacted original."""
-    return Item(item.raw).fingerprint
+    return type(item)(item.raw).fingerprint

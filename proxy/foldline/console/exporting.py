@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from foldline.console.archive import Archive, cursor_position, items_in, read_archive, resumed_at, stored_item
-from foldline.context.hidden_calls import Exchange, spliced
+from foldline.context import recall
+from foldline.context.hidden_calls import HiddenCalls, spliced
 from foldline.errors import ConfigError
 from foldline.formats import steps
 from foldline.formats.items import Item, Kind
-from foldline.formats.responses.request import Envelope
-from foldline.formats.responses.tools import RECALL
-from foldline.responses.sealed_items import is_sealed
+from foldline.formats.responses.compaction_items import is_sealed
+from foldline.formats.responses.format import RESPONSES
 from foldline.store import Store
 from foldline.store.records import Checkpoint, Conversation
 
@@ -32,7 +32,7 @@ def request_body(store: Store, conversation: Conversation, *, compacted: bool) -
         raise ConfigError(archive.notes[0] if archive.notes else "This conversation holds no items.")
     elif not archive.checkpoint:
         archive.notes.append("It has no checkpoint, so nothing is folded, and its instructions and tools weren't kept.")
-    return Envelope(archive.fields, {}, 0).body(items, {}), archive.notes
+    return RESPONSES.envelope(archive.fields, {}, 0).body(items, {}), archive.notes
 
 
 def write(body: bytes, path: Path | None) -> None:
@@ -49,8 +49,8 @@ def write(body: bytes, path: Path | None) -> None:
 
 def _compacted(store: Store, archive: Archive, checkpoint: Checkpoint) -> list[Item]:
     head = [*archive.preamble, *items_in(checkpoint.replacement)]
-    if RECALL.encode() in checkpoint.replacement:
-        archive.notes.append(f"Its checkpoint mentions the tool {RECALL}, which only the proxy provides.")
+    if recall.NAME.encode() in checkpoint.replacement:
+        archive.notes.append(f"Its checkpoint mentions the tool {recall.NAME}, which only the proxy provides.")
     if not archive.chain.raw:
         archive.notes.append("This is its checkpoint alone, without what came after.")
         return head
@@ -66,5 +66,5 @@ def _with_recalls(store: Store, checkpoint: Checkpoint, items: list[Item]) -> li
     """The items past the cursor, as the model had them."""
     history = resumed_at(checkpoint.cursor).extended(items)
     found = store.splices(checkpoint.tenant, history.digests)
-    exchanges = {splice.digest: Exchange.load(splice.exchange) for splice in found}
+    exchanges = {splice.digest: HiddenCalls.load(splice.exchange, RESPONSES) for splice in found}
     return history.preamble + spliced(history, 0, len(history), exchanges)

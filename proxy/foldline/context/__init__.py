@@ -1,1 +1,12 @@
-"""The core, with no I/O: digests, counts, the decision, the memory, the replacement and recall's search."""
+"""The core: what to fold, and what stands in for it. It does no I/O and knows no wire format.
+
+history, body_cache    a conversation's raw items and their digests; reading only a body's new bytes
+view, hidden_calls     what the model is sent of a history
+counting, sizes        a request's size in the upstream's tokens, and in bytes and images
+decision, fold_point   whether to compact, and where
+budgets                each part's share of the window
+folded_state, notes    what one checkpoint hands to the next, with `memory`
+replacement            lays out `stand_in` (`user_messages`, `checkpoint_message`) and the recent steps (`trimming`)
+recall, redaction      searching the raw history; keeping secrets out
+clients                what known agents add to a conversation
+"""

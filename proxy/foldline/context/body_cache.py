@@ -7,17 +7,19 @@ Of a body that is too large to keep, the cache keeps an outline: a sketch of eac
 body brings those again, so old images take no room between steps, and are neither parsed nor kept during one.
 """
 
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 from foldline.context.history import History
-from foldline.formats.items import BULKY_BYTES, Item, Kind, Recognised, Sketch, leads
-from foldline.formats.responses import request
-from foldline.formats.responses.request import Envelope, Span
+from foldline.formats.body import Span, check_count, read_envelope, read_items, read_request
+from foldline.formats.envelope import Envelope
+from foldline.formats.items import BULKY_BYTES, Item, Kind, Sketch
 
 Absorb = Callable[[History, list[Item]], History]
 
@@ -45,6 +47,8 @@ class Outline(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Body:
+    """A request's bytes, and what was read from them."""
+
     data: bytes
     envelope: Envelope
     history: History
@@ -59,45 +63,45 @@ class Match(NamedTuple):
     """A cached body whose items a new one repeats up to byte `end`. An outline is only likely, so its `end` is 0."""
 
     known: Body
-    input_at: int
+    history_at: int
     end: int
     preamble: list[Item] | None  # set where it differs from the cached one
 
 
-def read_plain(data: bytes, account: str, absorb: Absorb, sketches: Sequence[Sketch] = ()) -> Body:
-    """Raises ValueError if `data` isn't a JSON object."""
-    envelope, spans = request.read_request(data, sketches)
-    if not envelope.input_at:
-        items = request.given_input(envelope)
-        return Body(data, envelope, absorb(History(account), items), items, asks_compaction=False)
-    start = max([span.end for span in _leading(spans)], default=envelope.input_at)
-    body = _body(data, envelope, History(account), spans, start, start, absorb)
+def read_plain(data: bytes, empty: History, absorb: Absorb, sketches: Sequence[Sketch] = ()) -> Body:
+    """Raises ValueError if `data` isn't a JSON object. `empty` is the caller's history with no items."""
+    envelope, spans = read_request(data, empty.format, sketches)
+    if not envelope.history_at:
+        items = envelope.inline_history()
+        return Body(data, envelope, absorb(empty, items), items, asks_compaction=False)
+    start = max([span.end for span in _leading(spans)], default=envelope.history_at)
+    body = _body(data, envelope, empty, spans, start, start, absorb)
     if sketches and not envelope.is_delta:
-        body.added = [item for item in body.added if not isinstance(item, Recognised)]
+        body.added = [item for item in body.added if not item.sketch]
     if len(data) > _BULKY_BODY:
         for item in body.added:
             hash(item.raw)  # bytes keep their hash, so a sketch made later won't hold up the event loop
     return body
 
 
-def read(data: bytes, account: str, absorb: Absorb, match: Match | None) -> Body:
+def read(data: bytes, empty: History, absorb: Absorb, match: Match | None) -> Body:
     if match and match.known.outline:
-        return read_plain(data, account, absorb, match.known.outline.sketches)
+        return read_plain(data, empty, absorb, match.known.outline.sketches)
     if match:
         with suppress(ValueError):  # the plain path judges whatever is unusual
             return _read_rest(data, match, absorb)
-    return read_plain(data, account, absorb)
+    return read_plain(data, empty, absorb)
 
 
 def _read_rest(data: bytes, match: Match, absorb: Absorb) -> Body:
-    known = match.known
-    spans = list(request.read_items(data, match.end, resumed=True))
-    opening, closing = data[: match.input_at], data[spans[-1].end if spans else match.end :]
+    known, format = match.known, match.known.history.format
+    spans = list(read_items(data, format, match.end, resumed=True))
+    opening, closing = data[: match.history_at], data[spans[-1].end if spans else match.end :]
     same = known.data.startswith(opening) and len(closing) == len(known.data) - known.end
-    envelope = known.envelope if same and known.data.endswith(closing) else request.read_envelope(opening + closing)
-    if envelope.input_at != match.input_at or envelope.is_delta:
+    envelope = known.envelope if same and known.data.endswith(closing) else read_envelope(opening + closing, format)
+    if envelope.history_at != match.history_at or envelope.is_delta:
         raise ValueError("that array was not a whole history")
-    if known.history.unsealed and any(span.item.kind is Kind.COMPACTION for span in spans):
+    if known.history.expanded_from and any(span.item.kind is Kind.COMPACTION for span in spans):
         raise ValueError("a later seal stands for the earlier one, not for its contents")
     history = known.history if match.preamble is None else known.history.with_preamble(match.preamble)
     return _body(data, envelope, history, spans, match.end - (known.end - known.start), match.end, absorb)
@@ -107,7 +111,7 @@ def _body(
     data: bytes, envelope: Envelope, base: History, spans: list[Span], start: int, end: int, absorb: Absorb
 ) -> Body:
     items = [span.item for span in spans]
-    request.check_count(len(base) + len(items))
+    check_count(len(base) + len(items))
     asks_compaction = bool(items) and items[-1].kind is Kind.TRIGGER
     history = absorb(base, items[:-1] if asks_compaction else items)
     end = spans[-1].end if spans else end
@@ -118,7 +122,7 @@ def _body(
 
 
 def _leading(spans: Iterable[Span]) -> list[Span]:
-    return list(takewhile(lambda span: leads(span.item), spans))
+    return list(takewhile(lambda span: span.item.leads, spans))
 
 
 class BodyCache:
@@ -126,15 +130,16 @@ class BodyCache:
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._weight = capacity, 0
-        self._accounts: OrderedDict[Body, str] = OrderedDict()  # oldest first
+        self._accounts: OrderedDict[Body, bytes] = OrderedDict()  # oldest first
         # For each whole body: how far past the input's bracket its items end, and their last bytes.
-        self._ends: dict[str, dict[Body, tuple[int, bytes]]] = {}
-        self._outlines: dict[str, dict[Body, Outline]] = {}
+        self._ends: dict[bytes, dict[Body, tuple[int, bytes]]] = {}
+        self._outlines: dict[bytes, dict[Body, Outline]] = {}
 
-    def match(self, data: bytes, account: str) -> Match | None:
+    def match(self, data: bytes, empty: History) -> Match | None:
+        account = empty.seed
         if ends := self._ends.get(account):
             # The search for a second array would go through all of a large body.
-            for found in islice(request.INPUT_ARRAY.finditer(data, 0, _BULKY_BODY), 3):
+            for found in islice(_array_opening(empty.format.history_key).finditer(data, 0, _BULKY_BODY), 3):
                 if match := _exact(data, found.end(), ends) or _past_preamble(data, found.end(), ends):
                     return match
         if len(data) >= _OUTLINED_BYTES:
@@ -143,7 +148,8 @@ class BodyCache:
                     return Match(body, 0, 0, None)
         return None
 
-    def remember(self, body: Body, account: str, replaces: Body | None) -> None:
+    def remember(self, body: Body, replaces: Body | None) -> None:
+        account = body.history.seed
         if replaces and replaces in self._accounts:
             self._drop(replaces)
         if body.end and body not in self._accounts:
@@ -161,19 +167,30 @@ class BodyCache:
         for body in list(self._accounts):
             self._drop(body)
 
-    def _keep_whole(self, body: Body, account: str) -> None:
+    def _keep_whole(self, body: Body, account: bytes) -> None:
         self._accounts[body] = account
         ending = body.data[max(body.end - _END_BYTES, body.start) : body.end]
-        self._ends.setdefault(account, {})[body] = (body.end - body.envelope.input_at - len(ending), ending)
+        self._ends.setdefault(account, {})[body] = (body.end - body.envelope.history_at - len(ending), ending)
         self._weight += _weight(body)
 
-    def _keep_outline(self, body: Body, account: str) -> None:
+    def _keep_outline(self, body: Body, account: bytes) -> None:
         items = body.history.preamble + body.history.items
         # What came out of a seal is not in the body.
-        if len(body.data) < _OUTLINED_BYTES or body.history.unsealed or _outline_weight(len(items)) > self._capacity:
+        if (
+            len(body.data) < _OUTLINED_BYTES
+            or body.history.expanded_from
+            or _outline_weight(len(items)) > self._capacity
+        ):
             return
         outline = Outline(list(map(Sketch, items)), _landmarks(body))
-        kept = Body(b"", Envelope({}, {}, 0), body.history.emptied(), [], asks_compaction=False, outline=outline)
+        kept = Body(
+            b"",
+            body.history.format.envelope({}, {}, 0),
+            body.history.emptied(),
+            [],
+            asks_compaction=False,
+            outline=outline,
+        )
         self._accounts[kept] = account
         self._outlines.setdefault(account, {})[kept] = outline
         self._weight += _weight(kept)
@@ -185,6 +202,11 @@ class BodyCache:
         if not index[account]:
             del index[account]
         self._weight -= _weight(body)
+
+
+@cache
+def _array_opening(key: str) -> re.Pattern[bytes]:
+    return re.compile(rb'"%b"[ \t\r\n]*:[ \t\r\n]*\[' % key.encode())
 
 
 def _landmarks(body: Body) -> list[tuple[int, bytes]]:
@@ -203,13 +225,13 @@ def _outline_weight(items: int) -> int:
 def _weight(body: Body) -> int:
     if body.outline:
         return _outline_weight(len(body.outline.sketches))
-    return len(body.data) + body.history.weight + 6 * (len(body.data) - body.end + body.envelope.input_at) + 2_000
+    return len(body.data) + body.history.weight + 6 * (len(body.data) - body.end + body.envelope.history_at) + 2_000
 
 
 def _exact(data: bytes, at: int, ends: dict[Body, tuple[int, bytes]]) -> Match | None:
     likely = [body for body, (offset, ending) in ends.items() if data.startswith(ending, at + offset)]
-    for body in sorted(likely, key=lambda body: body.envelope.input_at - body.end):
-        items = memoryview(body.data)[body.envelope.input_at : body.end]
+    for body in sorted(likely, key=lambda body: body.envelope.history_at - body.end):
+        items = memoryview(body.data)[body.envelope.history_at : body.end]
         if data.startswith(items, at):
             return Match(body, at, at + len(items), None)
     return None
@@ -217,13 +239,13 @@ def _exact(data: bytes, at: int, ends: dict[Body, tuple[int, bytes]]) -> Match |
 
 def _past_preamble(data: bytes, at: int, ends: dict[Body, tuple[int, bytes]]) -> Match | None:
     """For clients whose system message tells the time."""
-    led = [body for body in ends if body.history.preamble and not body.history.unsealed]
+    led = [body for body in ends if body.history.preamble and not body.history.expanded_from]
     try:
-        spans = _leading(request.read_items(data, at, end=at + _PREAMBLE_BYTES)) if led else []
+        spans = _leading(read_items(data[at : at + _PREAMBLE_BYTES], led[0].history.format, 0)) if led else []
     except (ValueError, RecursionError):
         return None
     for body in sorted(led, key=lambda body: body.start - body.end) if spans else ():
         items = memoryview(body.data)[body.start : body.end]
-        if data.startswith(items, spans[-1].end):
-            return Match(body, at, spans[-1].end + len(items), [span.item for span in spans])
+        if data.startswith(items, start := at + spans[-1].end):
+            return Match(body, at, start + len(items), [span.item for span in spans])
     return None

@@ -15,7 +15,7 @@ _INJECTED_SHARE, _PINNED_SHARE = 0.25, 0.10
 
 
 @dataclass(frozen=True, slots=True)
-class Parts:
+class Allowances:
     """Tokens for each part that stands in for the folded steps."""
 
     user_messages: int
@@ -29,14 +29,16 @@ class Parts:
     def total(self) -> int:
         return sum(astuple(self))
 
-    def squeezed(self, room: int) -> "Parts":
+    def squeezed(self, room: int) -> "Allowances":
         """Levelled into `room`: a small part stays whole."""
         cap = fair_share(astuple(self), room)
-        return Parts(*(min(size, cap) for size in astuple(self)))
+        return Allowances(*(min(size, cap) for size in astuple(self)))
 
 
 @dataclass(frozen=True, slots=True)
-class Space:
+class TokenBudget:
+    """The room that a replacement has, in Foldline's own estimate of tokens."""
+
     limit: int
     fixed: int  # instructions, tools and preamble
     budgets: Budgets
@@ -58,7 +60,9 @@ class Space:
             size *= min(max(self.working / _ROOMY, 1), _MOST_GROWTH)
         return int(min(size, self.usable * _LARGEST_SHARES[name]))
 
-    def parts(self, *, typed: int, injected: int, pinned: int, summary: int, user_budget: int | None = None) -> Parts:
+    def parts(
+        self, *, typed: int, injected: int, pinned: int, summary: int, user_budget: int | None = None
+    ) -> Allowances:
         """What each part gets of what it needs. Past the aim, the memory gives up to half, and the rest nothing."""
         if user_budget is None:
             user_budget = self.budget("user_messages")
@@ -71,4 +75,4 @@ class Space:
         baseline, index = self.budget("baseline"), self.budget("index")
         spare = self.usable * AIM - sum(needs) - self.budget("recent_steps")
         scale = min(max(spare / max(baseline + index, 1), 0.5), 1)
-        return Parts(*needs, int(baseline * scale), int(index * scale)).squeezed(int(self.usable * AIM))
+        return Allowances(*needs, int(baseline * scale), int(index * scale)).squeezed(int(self.usable * AIM))

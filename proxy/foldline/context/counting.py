@@ -8,10 +8,10 @@ _CREDIBLE = 0.25  # of the estimate: a report below this is a placeholder, or a 
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ReportedUsage:
     """What the upstream reported for a request of a known estimate."""
 
-    window: str
+    checkpoint: str
     model: str
     estimate: int
     reported: int
@@ -27,8 +27,8 @@ class Reading:
         return min(max(self.reported / self.estimate, _RATIO_RANGE[0]), _RATIO_RANGE[1])
 
 
-def corrected(estimate: int, ratio: float, last: Reading | None, window: str, model: str) -> int:
+def corrected(estimate: int, ratio: float, last: ReportedUsage | None, checkpoint: str, model: str) -> int:
     """The last report for the prefix, plus what is new. After a checkpoint the old total means nothing."""
-    if last and (last.window, last.model) == (window, model):
+    if last and (last.checkpoint, last.model) == (checkpoint, model):
         return max(round(last.reported + (estimate - last.estimate) * max(ratio, 1)), 0)
     return round(estimate * ratio)

@@ -1,9 +1,9 @@
-"""Decide, from counts and policy alone, whether a request is compacted."""
+"""Decide, from counts and policy alone, whether a request is compacted, and why."""
 
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from foldline.context.budgets import FULL, Space
+from foldline.context.budgets import FULL, TokenBudget
 from foldline.context.sizes import Size
 from foldline.context.view import View
 from foldline.formats import steps
@@ -16,18 +16,66 @@ _UNKNOWN_LIMIT = 128_000  # sizes the budgets where the model's limit is unknown
 
 
 class Need(Enum):
-    NONE = auto()
-    PREPARE = auto()  # make the material now, for later
-    COMPACT = auto()  # install as soon as the material is ready
+    """How soon a compaction is needed."""
+
+    PREPARE = auto()  # start the producer now, for a later request
+    COMPACT = auto()  # install as soon as the producer is done
     NOW = auto()  # wait for it
 
 
 class Pressure(NamedTuple):
+    """How full the window is, in the upstream's tokens."""
+
     tokens: int
-    limit: int | None
-    last_size: int  # tokens after the last checkpoint, or before the first item
-    client_threshold: int | None = None
-    fill: float = 0  # its share of a limit in bytes or images
+    limit: int | None  # None where it is unknown
+    last_size: int = 0  # tokens after the last checkpoint, or before the first item
+    client_threshold: int | None = None  # the size at which the client asked to be compacted
+    fill: float = 0  # the request's share of a limit in bytes or images
+    ratio: float = 1  # the upstream's count, over Foldline's estimate
+
+
+class Signals(NamedTuple):
+    """All that bears on the decision besides the request's size."""
+
+    order: str = ""  # "now" or "reset", from a header or an operator
+    client_asked: bool = False
+    overflowed: bool = False  # the upstream has refused the request for its size
+    unreadable: bool = False  # the upstream has refused the checkpoint's opaque item
+    other_family: bool = False  # the latest checkpoint holds an item that this model can't read
+    larger_model: str = ""  # the model of the step before, if its window is larger
+
+
+class Decision(NamedTuple):
+    """That a request is compacted. Its trigger and reason are recorded, and hooks are told them."""
+
+    trigger: Literal["auto", "manual", "client"]
+    reason: str
+    need: Need = Need.NOW
+    producer: str = ""  # in place of the policy's
+    model: str = ""  # the model to try first
+
+
+def decide(pressure: Pressure, settings: Settings, signals: Signals) -> Decision | None:
+    if signals.client_asked:
+        # The client's item outlives any model, so it must hold nothing opaque.
+        is_portable = settings.producer in ("baseline", "reset")
+        return Decision("client", "client_requested", producer="" if is_portable else "summary")
+    if signals.order:
+        return Decision("manual", "user_requested", producer="reset" if signals.order == "reset" else "")
+    if signals.unreadable:
+        return Decision("auto", "comp_hash_changed")
+    if signals.overflowed:
+        return Decision("auto", "model_downshift" if signals.larger_model else "overflow", model=signals.larger_model)
+    if (need := _need(pressure, settings)) is None:
+        return None
+    reason = threshold(pressure, settings)[1]
+    if reason == "client_threshold":
+        return None if need is Need.PREPARE else Decision("client", reason, need)
+    if signals.other_family and need is not Need.PREPARE:
+        return Decision("auto", "comp_hash_changed")
+    if signals.larger_model and reason != "growth":
+        return Decision("auto", "model_downshift", need, model=signals.larger_model)
+    return Decision("auto", reason, need)
 
 
 def threshold(pressure: Pressure, settings: Settings) -> tuple[float, str]:
@@ -44,24 +92,26 @@ def threshold(pressure: Pressure, settings: Settings) -> tuple[float, str]:
     return min(options)
 
 
-def need(pressure: Pressure, settings: Settings, *, prepares: bool) -> Need:
+def _need(pressure: Pressure, settings: Settings) -> Need | None:
     if pressure.fill > 1 or (pressure.limit and pressure.tokens > pressure.limit * FULL):
         return Need.NOW
     compact_at, reason = threshold(pressure, settings)
     if pressure.tokens >= compact_at:
         return Need.COMPACT
     start = pressure.last_size if reason == "growth" else 0
-    return Need.PREPARE if prepares and pressure.tokens >= start + (compact_at - start) * _PREPARE_AT else Need.NONE
+    is_near = pressure.tokens >= start + (compact_at - start) * _PREPARE_AT
+    return Need.PREPARE if is_near and settings.prepares and settings.producer not in ("baseline", "reset") else None
 
 
-def space(pressure: Pressure, settings: Settings, fixed: int, ratio: float, size: Size) -> Space:
-    """In Foldline's own estimates, which the upstream counts `ratio` times as large."""
-    limit = pressure.limit or max(_UNKNOWN_LIMIT, 2 * pressure.tokens)
+def budget(pressure: Pressure, settings: Settings, fixed: int, size: Size) -> TokenBudget:
+    """The room for a replacement. `fixed` is the tokens that no compaction can shrink."""
+    limit, ratio = pressure.limit or max(_UNKNOWN_LIMIT, 2 * pressure.tokens), max(pressure.ratio, 1)
     compact_at = min(limit * settings.compact_at, pressure.client_threshold or limit)
     working = min(limit, compact_at / _USUAL_THRESHOLD)
-    return Space(int(limit / ratio), fixed, settings.budgets, int(working / ratio), size)
+    return TokenBudget(int(limit / ratio), fixed, settings.budgets, int(working / ratio), size)
 
 
 def phase(view: View) -> str:
+    """Whether the user has just spoken, or the model is in the middle of its turn."""
     items = view.history.items
     return "pre_turn" if any(item.kind is Kind.USER for item in items[steps.last_output(items) :]) else "mid_turn"

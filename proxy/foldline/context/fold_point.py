@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from foldline.context import sizes
-from foldline.context.budgets import AIM, Space
-from foldline.context.decision import phase
+from foldline.context.budgets import AIM, TokenBudget
+from foldline.context.decision import Decision, Need, phase
 from foldline.context.view import View
 from foldline.formats import steps
 from foldline.formats.items import Kind, total_tokens
@@ -16,12 +16,24 @@ _LONGEST_TAIL = 0.5  # of the window: a draft that leaves more unfolded is out o
 
 
 @dataclass(frozen=True, slots=True)
-class Folds:
+class FoldPoints:
+    """Positions in a history up to which it can be folded."""
+
     best: int  # the view's own fold, where nothing more can be folded
     usable: list[int]  # where material made earlier would still do, newest first
 
 
-def under_pressure(view: View, space: Space, growth: int, *, urgent: bool, reset: bool) -> Folds:
+def choose(
+    view: View, space: TokenBudget, decision: Decision, size: int, growth: int, *, keeps_recent: bool
+) -> tuple[FoldPoints, bool]:
+    """Where to fold a request of `size` tokens, and whether that is worth a cold cache."""
+    if decision.trigger != "auto":
+        return on_request(view, space, size, reset=not keeps_recent), True
+    found = under_pressure(view, space, growth, urgent=decision.need is Need.NOW, reset=not keeps_recent)
+    return found, is_worthwhile(view, found.best, space, size, growth)
+
+
+def under_pressure(view: View, space: TokenBudget, growth: int, *, urgent: bool, reset: bool) -> FoldPoints:
     """`growth` is the tokens still to come before the result is installed. They will be recent steps too."""
     if reset or not space.budgets.recent_steps:
         return _only(_keeping(view, space, 0, newest=reset and phase(view) == "mid_turn"))
@@ -29,11 +41,11 @@ def under_pressure(view: View, space: Space, growth: int, *, urgent: bool, reset
     found = _keeping(view, space, max(recent - int(growth * _OVERSHOOT), 0), newest=not growth)
     folded = view.history.items[view.fold : found.best]
     if urgent and max(total_tokens(folded) / max(space.usable, 1), sizes.fill(folded, space.size)) < _SLIVER:
-        return Folds(view.fold, [])  # the trouble is in the newest step
+        return FoldPoints(view.fold, [])  # the trouble is in the newest step
     return found
 
 
-def on_request(view: View, space: Space, size: int, *, reset: bool) -> Folds:
+def on_request(view: View, space: TokenBudget, size: int, *, reset: bool) -> FoldPoints:
     """Someone asked, so even a short history is folded."""
     mid_turn = phase(view) == "mid_turn"
     recent = 0 if reset else min(space.budget("recent_steps"), size // 5)
@@ -43,11 +55,11 @@ def on_request(view: View, space: Space, size: int, *, reset: bool) -> Folds:
     return _only(found)
 
 
-def _only(found: Folds) -> Folds:
-    return Folds(found.best, [found.best])
+def _only(found: FoldPoints) -> FoldPoints:
+    return FoldPoints(found.best, [found.best])
 
 
-def _keeping(view: View, space: Space, recent: int, *, newest: bool) -> Folds:
+def _keeping(view: View, space: TokenBudget, recent: int, *, newest: bool) -> FoldPoints:
     """Keeps whole steps up to `recent` tokens and, if `newest`, the newest step whatever its size."""
     items, old = view.history.items, view.fold
     cuts = [cut for cut in steps.cuts(items, old) if cut >= view.cursor]
@@ -62,15 +74,15 @@ def _keeping(view: View, space: Space, recent: int, *, newest: bool) -> Folds:
         if cut <= latest:
             usable.append(cut)
             best = cut if size <= recent and filled <= AIM / 2 else best
-    return Folds(best, usable)
+    return FoldPoints(best, usable)
 
 
-def is_worthwhile(view: View, fold: int, space: Space, size: int, growth: int) -> bool:
+def is_worthwhile(view: View, fold: int, space: TokenBudget, size: int, growth: int) -> bool:
     """Whether folding there will free a tenth of a request of `size`, once it has grown by `growth`."""
     items = view.history.items
     if sizes.fill(items[view.fold : fold], space.size) > 1 - _WORTHWHILE:
         return True
     typed = total_tokens(item for item in items[:fold] if item.kind in (Kind.USER, Kind.INSTRUCTION))
-    head = space.parts(typed=typed, injected=0, pinned=0, summary=0).total
-    after = space.fixed + head + total_tokens(items[fold:])
+    stand_in = space.parts(typed=typed, injected=0, pinned=0, summary=0).total
+    after = space.fixed + stand_in + total_tokens(items[fold:])
     return fold > view.fold and after + growth <= (size + growth) * _WORTHWHILE

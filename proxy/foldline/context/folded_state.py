@@ -1,6 +1,5 @@
 """Carry the notes and the memory forward over newly folded items."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -9,19 +8,17 @@ from foldline.codec.jsonio import dumps
 from foldline.context import user_messages
 from foldline.context.history import History, digest
 from foldline.context.memory import Memory
-from foldline.context.notes import Material, Notes
+from foldline.context.notes import Notes, ProducerOutput
 from foldline.context.redaction import Redactor
 from foldline.context.view import View
 from foldline.formats import steps
-from foldline.formats.items import Item
 from foldline.policy import Settings
-from foldline.responses.sealed_items import Unsealed
 
-NO_MATERIAL = Material("baseline")
+NO_MATERIAL = ProducerOutput("baseline")
 
 
 @dataclass(frozen=True, slots=True)
-class Folded:
+class FoldedState:
     """All that is remembered of the first `position` items."""
 
     position: int = 0
@@ -30,9 +27,9 @@ class Folded:
 
     @classmethod
     def of(cls, view: View) -> Self:
-        if not view.window:
+        if not view.checkpoint:
             return cls()
-        return cls.stored(view.fold, view.window.notes, view.window.checkpoint.memory)
+        return cls.stored(view.fold, view.checkpoint.notes, view.checkpoint.record.memory)
 
     @classmethod
     def stored(cls, position: int, notes: Notes, memory: bytes) -> Self:
@@ -41,10 +38,10 @@ class Folded:
         except ValueError:  # another version's; with no hash of the patterns, `advanced` makes it again
             return cls(position, replace(notes, patterns=""))
 
-    def advanced(self, history: History, position: int, settings: Settings, redact: Redactor) -> "Advance":
+    def advanced(self, history: History, position: int, settings: Settings, redact: Redactor) -> "PendingFold":
         """All the work that needs no material, so that it can be done while a producer runs."""
         patterns = digest(dumps([[each.pattern for each in group] for group in (settings.redact, settings.pins)])).hex()
-        start = self._inheriting(history.items[:position])
+        start = self._inheriting(history, position)
         items = history.items[start.position : position]
         notes, memory, unread = start.notes, start.memory, items
         if notes.patterns != patterns and start.position:
@@ -56,23 +53,25 @@ class Folded:
         notes = replace(notes, patterns=patterns).pinning(user_messages.pinned_lines(unread, settings.pins, redact))
         if settings.budgets.baseline or settings.budgets.index:
             memory = memory.extended(unread, redact)
-        return Advance(Folded(position, notes, memory), len(steps.output_starts(items)), summaries)
+        return PendingFold(FoldedState(position, notes, memory), len(steps.output_starts(items)), summaries)
 
-    def _inheriting(self, items: Sequence[Item]) -> "Folded":
-        """A checkpoint that came back in a seal brings its data along."""
-        for at in range(self.position, len(items)):
-            if isinstance(item := items[at], Unsealed):
+    def _inheriting(self, history: History, position: int) -> "FoldedState":
+        """A checkpoint that the client handed back brings its data along."""
+        for at in range(self.position, position):
+            if state := history.items[at].checkpoint_state:
                 with suppress(ValueError):  # without its data, the message's text is the earlier summary
-                    return self.stored(at + 1, replace(Notes.load(item.notes), opaque=[], comp_hash=""), item.memory)
+                    notes = replace(Notes.load(state.notes, history.format), opaque=[], compaction_family="")
+                    return self.stored(at + 1, notes, state.memory)
         return self
 
 
 @dataclass(frozen=True, slots=True)
-class Advance:
-    folded: Folded
+class PendingFold:
+    """Folded state that lacks only its producer's output."""
+
+    folded: FoldedState
     steps: int
     earlier_summaries: list[str]
 
-    def completed(self, material: Material = NO_MATERIAL) -> Folded:
-        notes = self.folded.notes.after(material, self.steps, self.earlier_summaries)
-        return replace(self.folded, notes=notes.cleared() if material.implementation == "reset" else notes)
+    def completed(self, material: ProducerOutput = NO_MATERIAL) -> FoldedState:
+        return replace(self.folded, notes=self.folded.notes.after(material, self.steps, self.earlier_summaries))

@@ -12,19 +12,22 @@ from foldline.context.history import History, digest
 from foldline.context.redaction import Redactor
 from foldline.formats import steps
 from foldline.formats.items import Item, Kind
+from foldline.formats.protocols import Format
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class HiddenCalls:
+    """The calls to recall in one answer, with their results and where they stood."""
+
     shown: list[str]  # the ids of the items that the client saw of the response
     hidden: list[tuple[int, Item]]  # each with the number of shown items before it
 
     @classmethod
-    def load(cls, data: bytes) -> Self:
+    def load(cls, data: bytes, format: Format) -> Self:
         """Version 1 is an array of two. Any other shape counts as lost."""
         match jsonio.loads(data):
             case [list(shown), list(hidden)]:
-                return cls(shown, [(offset, Item(raw.encode())) for offset, raw in hidden])
+                return cls(shown, [(offset, format.item(raw.encode())) for offset, raw in hidden])
         return cls([], [])
 
     def dump(self, redact: Redactor) -> bytes:
@@ -45,7 +48,7 @@ class Exchange:
         return items
 
 
-LOST = Exchange([], [])  # the response had hidden calls, and they are gone
+LOST = HiddenCalls([], [])  # the response had hidden calls, and they are gone
 
 
 def key_for(history: History, shown: Sequence[Item]) -> bytes:
@@ -67,7 +70,7 @@ def key_of_output(history: History, item_id: str) -> bytes | None:
     return history.digests[at] if at < len(items) and items[at].from_model else digest(history.digest_at(at))
 
 
-def spliced(history: History, start: int, end: int, exchanges: Mapping[bytes, Exchange]) -> list[Item]:
+def spliced(history: History, start: int, end: int, exchanges: Mapping[bytes, HiddenCalls]) -> list[Item]:
     items = history.items
     if not exchanges:
         return items[start:end]

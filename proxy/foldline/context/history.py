@@ -10,7 +10,8 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from foldline.formats.items import Item, Kind, leads
+from foldline.formats.items import Item, Kind
+from foldline.formats.protocols import Format
 
 _ITEM_WEIGHT = 400  # bytes of Python objects around an item's own
 
@@ -20,8 +21,10 @@ def digest(*parts: bytes) -> bytes:
 
 
 class History:
-    def __init__(self, account: str) -> None:
-        self.seed = digest(account.encode())
+    """The items that a client holds, in one format. Its leading instructions are its *preamble*."""
+
+    def __init__(self, account: str, format: Format) -> None:
+        self.format, self.seed = format, digest(account.encode(), format.digest_salt)
         self.preamble: list[Item] = []
         self.items: list[Item] = []
         self.digests: list[bytes] = []
@@ -29,7 +32,7 @@ class History:
         self.first_output: int | None = None  # where the model first wrote
         self.first_call: int | None = None
         self.has_compaction = False
-        self.unsealed = ""  # if it came in a compaction item of Foldline's: the conversation that the item was made in
+        self.expanded_from = ""  # if a compaction item of Foldline's was opened for it: that item's conversation
 
     def __len__(self) -> int:
         return len(self.items)
@@ -67,7 +70,7 @@ class History:
             return self
         longer, head = self._copy(), self.head
         longer.items, longer.digests = self.items.copy(), self.digests.copy()
-        leading = [] if self.items else list(takewhile(leads, items))
+        leading = [] if self.items else list(takewhile(lambda item: item.leads, items))
         longer.preamble = self.preamble + leading
         longer.weight += sum([item.size + _ITEM_WEIGHT for item in items])
         for item in items[len(leading) :]:
@@ -78,7 +81,7 @@ class History:
 
     def emptied(self) -> "History":
         """A history of the same account with no items."""
-        empty = History("")
+        empty = History("", self.format)
         empty.seed = self.seed
         return empty
 

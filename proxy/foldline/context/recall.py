@@ -10,13 +10,23 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from foldline.codec import tokens
+from foldline.codec.jsonio import as_text
 from foldline.context.memory.names import UNSPACED
 from foldline.context.memory.state import one_line
-from foldline.formats.calls import Redact, call_of, leaves, readable, unescaped
+from foldline.formats.calls import Redact, leaves, unescaped
 from foldline.formats.items import Item, Kind
+from foldline.formats.protocols import Format
 
+NAME = "foldline_recall"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"query": {"type": "string"}},
+    "required": ["query"],
+    "additionalProperties": False,
+}
 DESCRIPTION = (
     "Search this conversation's full history, including messages and tool outputs folded or cut from your context. "
     "Give an exact string (a path, name, id or error) or a few words, in any language; not a regex. Returns ranked "
@@ -43,6 +53,8 @@ _SPEAKERS = {
 
 @dataclass
 class Hit:
+    """An item that holds some of a query."""
+
     position: int  # of the item in the history
     text: str
     folded: str
@@ -52,9 +64,29 @@ class Hit:
 
 @dataclass
 class Place:
+    """A spot in a hit that is worth an excerpt."""
+
     hit: Hit
     at: int  # in the folded text
     weight: float
+
+
+@cache
+def tool(format: Format) -> bytes:
+    return format.tool(NAME, DESCRIPTION, _PARAMETERS)
+
+
+@cache
+def tool_tokens(format: Format) -> int:
+    return tokens.count(tool(format).decode())
+
+
+def is_call(item: Item) -> bool:
+    return item.kind is Kind.CALL and NAME.encode() in item.raw and item.call(str).name == NAME
+
+
+def query_of(call: Item) -> str:
+    return as_text(call.call(str).arguments.get("query"))
 
 
 def handle(item: Item) -> str:
@@ -74,7 +106,7 @@ def search(items: Sequence[Item], folded: int, query: str, budget: int, redact: 
 
 
 def _text(item: Item, redact: Redact) -> str:
-    text = readable(item.referent or item, redact)
+    text = (item.referent or item).readable(redact)
     hides_letters = text.startswith(("{", "[")) and "\\u" in text
     return redact(unescaped(text)) if hides_letters else text
 
@@ -82,14 +114,14 @@ def _text(item: Item, redact: Redact) -> str:
 def _source(items: Sequence[Item], position: int, redact: Redact) -> str:
     item = items[position].referent or items[position]
     if item.kind in (Kind.CALL, Kind.HOSTED):
-        return f"your call to {one_line(call_of(item, redact).name, 40)}"
+        return f"your call to {one_line(item.call(redact).name, 40)}"
     if item.kind is not Kind.RESULT:
         return _SPEAKERS.get(item.kind, "item")
     earlier = (items[at].referent or items[at] for at in reversed(range(position)))
     asked = next((other for other in earlier if other.kind is Kind.CALL and other.call_id == item.call_id), None)
     if asked is None:
         return "a tool's output"
-    call = call_of(asked, redact)
+    call = asked.call(redact)
     arguments = ", ".join(value for _, value in leaves(call.arguments) if isinstance(value, str))
     return f"output of {one_line(call.name, 40)}({one_line(arguments, 120)})"
 

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from foldline.formats import edits, stored
 from foldline.formats.items import Item
-from foldline.formats.responses import tool_secrets
 from foldline.policy.values import Pattern
 
 _REDACTED = "[redacted]"
@@ -35,16 +35,17 @@ class Redactor:
 
     def item(self, item: Item) -> Item:
         """A tool definition keeps its credentials, because the upstream needs them."""
-        if not self.may_change(item.raw) or tool_secrets.may_hold_secrets(item):
-            return item
-        return edits.redacted(item, self)
+        return item.redacted(self) if self.may_change(item.raw) and not item.tool_secrets else item
 
     def items(self, items: Iterable[Item]) -> list[Item]:
         return list(map(self.item, items))
 
     def for_store(self, item: Item) -> Item:
-        safe = tool_secrets.without_secrets(item)
-        return edits.redacted(safe, self) if self.may_change(safe.raw) else safe
+        safe = item.without_tool_secrets()
+        return safe.redacted(self) if self.may_change(safe.raw) else safe
+
+    def value(self, value: object) -> Any:
+        return edits.map_strings(value, lambda text: edits.redacted_text(text, self))
 
     def stored(self, items: Iterable[Item]) -> bytes:
         return stored.encode_stored(items, self.for_store)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foldline.formats import edits
 from foldline.formats.items import Item
 
 
@@ -45,7 +44,7 @@ def without_oldest_media(items: list[Item], limit: Size, aim: float) -> list[Ite
     holders = [at for at, item in enumerate(items) if any(item.media)]
     for at in holders:
         goal = 1 if at == holders[-1] else aim
-        while size.share_of(limit) > goal and (fewer := edits.without_first_media(kept[at])) is not kept[at]:
+        while size.share_of(limit) > goal and (fewer := kept[at].without_first_media()) is not kept[at]:
             before, after = size_of([kept[at]]), size_of([fewer])
             size = Size(size.bytes - before.bytes + after.bytes, size.images - before.images + after.images)
             kept[at] = fewer

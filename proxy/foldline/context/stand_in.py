@@ -1,18 +1,17 @@
-"""The head of a replacement: what stands in for the folded items, squeezed into the room that it is given."""
+"""The first part of a replacement: what stands in for the folded items, squeezed into the room that it is given."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from foldline.codec import tokens
 from foldline.context import checkpoint_message, user_messages
-from foldline.context.budgets import Parts, Space
+from foldline.context.budgets import Allowances, TokenBudget
 from foldline.context.decision import phase
-from foldline.context.folded_state import Folded
+from foldline.context.folded_state import FoldedState
 from foldline.context.redaction import Redactor
 from foldline.context.view import View
 from foldline.formats import steps
-from foldline.formats.items import Item, Kind, message, total_tokens
-from foldline.formats.responses.governing import governing
+from foldline.formats.items import Item, Kind, total_tokens
 from foldline.policy import Settings
 
 _RETAINED_WITH_OPAQUE = 64_000
@@ -22,11 +21,11 @@ _ESSENTIAL = 0.15  # of the window: what the user's words and the summary hold o
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class ReplacementInput:
     """What a replacement is built from and for."""
 
     view: View
-    space: Space
+    space: TokenBudget
     settings: Settings
     redact: Redactor
     recall: bool  # the model can read back what is cut
@@ -43,31 +42,32 @@ class Terms:
         return self.redact.items(items)
 
 
-class Head:
-    def __init__(self, terms: Terms, folded: Folded) -> None:
-        self.terms, self.folded = terms, folded
-        settings, items, notes = terms.settings, terms.view.history.items[: folded.position], folded.notes
+class StandIn:
+    """The rules, the user's messages and the checkpoint message, for one fold point and any amount of room."""
+
+    def __init__(self, given: ReplacementInput, folded: FoldedState) -> None:
+        self.given, self.folded = given, folded
+        settings, items, notes = given.settings, given.view.history.items[: folded.position], folded.notes
         self.messages = user_messages.sort_messages(items, settings.injected)
-        rules = (
-            [message(checkpoint_message.rules_text(settings.pinned_rules), "developer")]
-            if settings.pinned_rules
-            else []
-        )
-        carried = governing(items, terms.tool_budget)
+        # Redaction may lengthen a message, so it comes before the message is measured.
+        self.typed, self.format = given.redacted(self.messages.typed), given.view.history.format
+        rules_text = checkpoint_message.rules_text(settings.pinned_rules)
+        rules = [self.format.message(rules_text, "developer")] if settings.pinned_rules else []
+        carried = self.format.carried(items, given.tool_budget)
         in_force = [item for item in carried if not (notes.opaque and item.kind is Kind.COMPACTION)]
         for own in [*rules, *in_force]:  # a sealed replacement brings its own copy back
             self.messages.injected.pop((Kind.INSTRUCTION, own.fingerprint), None)
-        self.required = rules + terms.redacted(in_force)
+        self.required = rules + given.redacted(in_force)
         self.floor = total_tokens(self.required)
         budget_is_set = "user_messages" in settings.budgets.model_fields_set
-        self.wanted = terms.space.parts(
-            typed=total_tokens(self.messages.typed),
-            injected=total_tokens(self.messages.injected.values()),
+        self.wanted = given.space.parts(
+            typed=total_tokens(self.typed),
+            injected=total_tokens(given.redacted(list(self.messages.injected.values()))),
             pinned=sum(tokens.count(line) + 1 for line in notes.pinned),
             summary=tokens.count(notes.summary),
             user_budget=_RETAINED_WITH_OPAQUE if notes.opaque and not budget_is_set else None,
         )
-        if not terms.index:
+        if not given.index:
             self.wanted = replace(self.wanted, index=0)
         if not notes.steps:
             self.wanted = replace(self.wanted, baseline=0, index=0)
@@ -80,7 +80,7 @@ class Head:
     @property
     def essential(self) -> int:
         words = self.wanted.total - self.wanted.baseline - self.wanted.index
-        return self.floor + self.overhead + min(words, int(self.terms.space.usable * _ESSENTIAL))
+        return self.floor + self.overhead + min(words, int(self.given.space.usable * _ESSENTIAL))
 
     def lay_out(self, room: int, tail: list[Item]) -> tuple[list[Item], dict[Hashable, Item]]:
         """Its items within `room`, and the injected context, which is placed apart."""
@@ -91,16 +91,16 @@ class Head:
                 return items, injected
             spare = min(spare, self.wanted.total) - max(excess, spare // 20)
         # With no room even for the checkpoint message, the model should still have its task.
-        task = self.terms.redacted(self.messages.typed[-1:])
-        least = 0 if phase(self.terms.view) == "pre_turn" else _LEAST_TASK
+        task = self.given.redacted(self.messages.typed[-1:])
+        least = 0 if phase(self.given.view) == "pre_turn" else _LEAST_TASK
         return self.required + user_messages.within(task, max(room - self.floor, least), recall=False), {}
 
-    def _within(self, parts: Parts, tail: list[Item]) -> tuple[list[Item], dict[Hashable, Item]]:
-        terms, notes = self.terms, self.folded.notes
-        typed = user_messages.within(terms.redacted(self.messages.typed), parts.user_messages, terms.recall)
-        context = terms.redacted(list(self.messages.injected.values()))
+    def _within(self, parts: Allowances, tail: list[Item]) -> tuple[list[Item], dict[Hashable, Item]]:
+        given, notes = self.given, self.folded.notes
+        typed = user_messages.within(self.typed, parts.user_messages, given.recall)
+        context = given.redacted(list(self.messages.injected.values()))
         kinds = dict(zip(context, self.messages.injected, strict=True))
-        injected = {kinds.get(item, item): item for item in user_messages.within(context, parts.injected, terms.recall)}
+        injected = {kinds.get(item, item): item for item in user_messages.within(context, parts.injected, given.recall)}
         summary = tokens.cut_middle(notes.summary, parts.summary) if parts.summary else ""
         memory = ""
         if parts.baseline or parts.index:
@@ -112,7 +112,7 @@ class Head:
             summary=summary,
             pinned=checkpoint_message.pinned_text(notes.pinned, parts.pinned),
             omitted=max(len({item.fingerprint for item in self.messages.typed}) - len(typed), 0),
-            recall=terms.recall,
+            recall=given.recall,
         )
         bare = notes.opaque and not (memory or summary or notes.pinned)
-        return [*self.required, *typed, *notes.opaque, *([] if bare else [message(text)])], injected
+        return [*self.required, *typed, *notes.opaque, *([] if bare else [self.format.message(text)])], injected

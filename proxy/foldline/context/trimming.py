@@ -13,12 +13,12 @@ def cut_to(items: list[Item], room: int, recall: bool) -> list[Item] | None:
     """Cuts results in the middle, and the model's own output only if that isn't enough. None if nothing is."""
     if total_tokens(items) <= room:
         return items
-    results = [item for item in items if item.kind is Kind.RESULT and edits.can_shorten(item)]
+    results = [item for item in items if item.kind is Kind.RESULT and item.can_shorten]
     if (cut := _levelled(items, results, room, recall)) is not None:
         return cut
     if steps.can_detach(items):
         items = steps.detached(items)
-    return _levelled(items, [item for item in items if edits.can_shorten(item)], room, recall)
+    return _levelled(items, [item for item in items if item.can_shorten], room, recall)
 
 
 def _levelled(items: list[Item], targets: list[Item], room: int, recall: bool) -> list[Item] | None:
@@ -27,7 +27,7 @@ def _levelled(items: list[Item], targets: list[Item], room: int, recall: bool) -
     if sum(min(size, _SHORTEST) for size in sizes) > spare:
         return None
     cap, chosen = edits.fair_share(sizes, spare), set(targets)
-    cut = [edits.shortened(item, cap, recall_hint(item, recall)) if item in chosen else item for item in items]
+    cut = [item.shortened(cap, recall_hint(item, recall)) if item in chosen else item for item in items]
     return cut if total_tokens(cut) <= room else None
 
 

@@ -11,7 +11,7 @@ from foldline.codec.jsonio import Json
 from foldline.context import clients
 from foldline.context.recall import handle
 from foldline.formats import edits
-from foldline.formats.items import Item, Kind, part_text, parts_of
+from foldline.formats.items import Item, Kind, part_text, with_text
 from foldline.policy.values import Pattern
 
 CHECKPOINT_PREFIX = "[Foldline checkpoint]"
@@ -23,14 +23,16 @@ _LONGEST_PIN = 2_000
 
 
 @dataclass(slots=True)
-class Messages:
+class SortedMessages:
+    """The messages of a history, by who really wrote them."""
+
     typed: list[Item] = field(default_factory=list)
     injected: dict[Hashable, Item] = field(default_factory=dict)  # the latest of each kind, in order
     summaries: list[str] = field(default_factory=list)
 
 
-def sort_messages(items: Sequence[Item], patterns: Sequence[Pattern]) -> Messages:
-    messages = Messages()
+def sort_messages(items: Sequence[Item], patterns: Sequence[Pattern]) -> SortedMessages:
+    messages = SortedMessages()
     passing: set[Hashable] = set()
     opening = True
     for item in items:
@@ -63,12 +65,12 @@ def _pieces(item: Item, patterns: Sequence[Pattern]) -> list[tuple[Hashable, Ite
     if item.kind not in (Kind.USER, Kind.INSTRUCTION):
         return []
     groups: dict[Hashable, list[Json]] = {}
-    for part in parts_of(item):
+    for part in item.parts():
         for kind, piece in _judge_user(part, patterns) if item.kind is Kind.USER else _judge_instruction(item, part):
             groups.setdefault(kind, []).append(piece)
     if len(groups) == 1:
         return [(kind, item) for kind in groups]
-    return [(kind, edits.with_parts(item, parts)) for kind, parts in groups.items()]
+    return [(kind, item.with_parts(parts)) for kind, parts in groups.items()]
 
 
 def _judge_instruction(item: Item, part: Json) -> Iterator[tuple[Hashable, Json]]:
@@ -84,8 +86,8 @@ def _judge_user(part: Json, patterns: Sequence[Pattern]) -> Iterator[tuple[Hasha
         block, _, rest = text.rpartition(closing) if closing else ("", "", "")
         if not (block and rest.strip()):
             break
-        yield kind, edits.with_text(part, block + closing)
-        part = edits.with_text(part, text := rest.strip())
+        yield kind, with_text(part, block + closing)
+        part = with_text(part, text := rest.strip())
     yield _kind_of(text, patterns)[0], part
 
 
@@ -134,10 +136,10 @@ def within(messages: Sequence[Item], budget: int, recall: bool) -> list[Item]:
     latest_size = min(latest.tokens, max(budget // 3, min(budget - floor, budget * 2 // 3 if earlier else budget)))
     earlier = _fitting(earlier, budget - latest_size)
     cap = edits.fair_share([item.tokens for item in earlier], budget - latest_size)
-    kept = [edits.shortened(item, cap, recall_hint(item, recall)) for item in earlier]
+    kept = [item.shortened(cap, recall_hint(item, recall)) for item in earlier]
     left = budget - sum(item.tokens for item in kept)
     if left >= min(latest.tokens, _SHORTEST_CUT // 3):
-        kept.append(edits.shortened(latest, left, recall_hint(latest, recall)))
+        kept.append(latest.shortened(left, recall_hint(latest, recall)))
     return kept
 
 
@@ -157,7 +159,7 @@ def pinned_lines(items: Sequence[Item], pins: Sequence[Pattern], redact: edits.R
         return []
     lines: list[str] = []
     for item in items:
-        text = edits.redacted(item, redact).text
+        text = item.redacted(redact).text
         spans = {span for pin in pins for span in _pinned_spans(text, pin)}
         lines += [text[start:end].strip() for start, end in sorted(spans)]
     return lines

@@ -5,35 +5,34 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple, Self
 
-from foldline.context.hidden_calls import Exchange, spliced
+from foldline.context.hidden_calls import HiddenCalls, spliced
 from foldline.context.history import History
 from foldline.context.notes import Notes
 from foldline.formats.items import Item, Kind, total_tokens
-from foldline.formats.responses import tool_secrets
 from foldline.formats.stored import decode_stored
 from foldline.store.records import Checkpoint
 
 
 @dataclass(slots=True, eq=False)
-class Window:
-    """A checkpoint, ready for use."""
+class LoadedCheckpoint:
+    """A checkpoint with its replacement and notes decoded. The hints only save searches."""
 
-    checkpoint: Checkpoint
+    record: Checkpoint
     items: list[Item]
     notes: Notes
     cursor_hint: int = 0
     anchor_hint: int = 0
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, history: History) -> Self:
+    def of(cls, record: Checkpoint, history: History) -> Self:
         """Raises ValueError if it was written in a version that this one can't read."""
-        items = tool_secrets.with_secrets(decode_stored(checkpoint.replacement), history.items)
-        return cls(checkpoint, items, Notes.load(checkpoint.summary))
+        items = history.format.restored(decode_stored(record.replacement, history.format), history.items)
+        return cls(record, items, Notes.load(record.summary, history.format))
 
     def cursor_in(self, history: History) -> int | None:
         """None unless `history` is one that this checkpoint was made for."""
-        anchor = history.position(self.checkpoint.anchor, self.anchor_hint)
-        cursor = None if anchor is None else history.position(self.checkpoint.cursor, self.cursor_hint)
+        anchor = history.position(self.record.anchor, self.anchor_hint)
+        cursor = None if anchor is None else history.position(self.record.cursor, self.cursor_hint)
         if anchor is None or cursor is None:
             return None
         self.anchor_hint, self.cursor_hint = anchor, cursor
@@ -44,33 +43,39 @@ class Window:
 
 
 class View(NamedTuple):
+    """A history as the model sees it. With no checkpoint and no hidden calls, that is the history itself."""
+
     history: History
-    window: Window | None = None
-    cursor: int = 0
-    exchanges: Mapping[bytes, Exchange] = MappingProxyType({})
+    checkpoint: LoadedCheckpoint | None = None
+    cursor: int = 0  # the raw items from here on follow the replacement
+    hidden_calls: Mapping[bytes, HiddenCalls] = MappingProxyType({})
 
     @property
-    def window_id(self) -> str:
-        return self.window.checkpoint.id if self.window else ""
+    def checkpoint_id(self) -> str:
+        return self.checkpoint.record.id if self.checkpoint else ""
 
     @property
     def replacement(self) -> list[Item]:
-        return self.window.items if self.window else []
+        return self.checkpoint.items if self.checkpoint else []
 
     @property
     def fold(self) -> int:
         """How many raw items the checkpoint's summary and memory cover."""
-        if not self.window:
+        if not self.checkpoint:
             return 0
-        return self.history.position(self.window.checkpoint.fold, self.window.checkpoint.folded_items) or 0
+        return self.history.position(self.checkpoint.record.fold, self.checkpoint.record.folded_items) or 0
 
     def between(self, start: int, end: int | None = None) -> list[Item]:
-        return spliced(self.history, start, len(self.history) if end is None else end, self.exchanges)
+        """Raw items, with the hidden calls among them put back."""
+        return spliced(self.history, start, len(self.history) if end is None else end, self.hidden_calls)
+
+    def past_preamble(self) -> list[Item]:
+        return self.replacement + self.between(self.cursor)
 
     def items(self) -> list[Item]:
-        return self.history.preamble + self.replacement + self.between(self.cursor)
+        return self.history.preamble + self.past_preamble()
 
     def raw_tokens(self) -> int:
         """The size of the items with no compaction."""
-        replaced = self.window.checkpoint.replaced_tokens if self.window else 0
+        replaced = self.checkpoint.record.replaced_tokens if self.checkpoint else 0
         return replaced + total_tokens(self.history.preamble) + total_tokens(self.history.items[self.cursor :])

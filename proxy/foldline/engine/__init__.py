@@ -1,12 +1,10 @@
-"""The stages of a request in order, behind every door.
+"""The path of one request, for every format and way in. Start at `engine.Engine.respond`.
 
-engine                       admits a request, runs the stages and logs it (`request_log`)
-resolve                      finds its account (`identity`), raw history (`chains`, `held`) and conversation (`trails`)
-lifecycle                    decides, produces (`jobs`, `ladder`) and installs (`install`)
-verdicts                     asks the operator's `hooks` (`hook_delivery`) before and after
-forward                      sends it (`route`), heals refusals (`mending`) and serves recall (`recalling`)
-observe                      records usage (`accounting`), `links` and the `archive`; what can wait, `afterwards`
-native, retrieval            the client's own compaction; responses fetched later
-ports, situation, services   what a door provides, what the stages know of a request, what all requests share
-upstream, limits, ledger     the outside world: the API (`headers`), its models' windows, the store
+resolve, checkpoints   find its caller, history and conversation, then the checkpoint that matches
+quotas, orders         refuse it if a quota is spent; see whether someone asked for a compaction
+forward                send it, with `retry` after a refusal and `recall` after a hidden call
+record                 keep its usage and what later requests depend on; `deferred` holds what can wait
+shadow                 do all that without changing the request
+ports, whole_history   what the server gives the engine; the usual place for a history to be kept
+maintenance            the periodic work
 """

@@ -1,48 +1,142 @@
-"""One engine behind every door: resolve, decide, produce, install, forward, observe.
+"""One engine behind every way in: resolve, decide, compact, forward, record.
 
-A fault in any stage ahead of the upstream costs quality, not the request: it goes on with the view that it has.
+A fault in the store, a producer or a hook costs quality, not the request: it goes on with the prompt that it has.
 """
 
-import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 
 from multidict import CIMultiDict
 
 from foldline import faults, logs
-from foldline.compaction.compactor import Lifecycle
+from foldline.compaction.compactor import Compactor
+from foldline.compaction.fallback import Fallback, NativeProducers
+from foldline.compaction.hooks.verdicts import Hooks
+from foldline.compaction.install import Installer
+from foldline.compaction.jobs import Jobs
 from foldline.context.body_cache import BodyCache
+from foldline.engine import shadow
+from foldline.engine.checkpoints import Checkpoints
+from foldline.engine.deferred import Deferred
 from foldline.engine.forward import Forwarding, answer_headers
-from foldline.engine.request_log import LogEntry, cause_of
-from foldline.engine.resolve import UnreadableError, resolve
-from foldline.engine.services import Services
-from foldline.errors import ApiError, StoreError
-from foldline.formats.responses import failures, request
+from foldline.engine.maintenance import Maintenance
+from foldline.engine.orders import Orders
+from foldline.engine.ports import HistorySource, Incoming, Sink
+from foldline.engine.quotas import Quotas
+from foldline.engine.record import Recorder
+from foldline.engine.request_log import LogEntry
+from foldline.engine.resolve import Resolver
+from foldline.engine.retry import Retrier
+from foldline.errors import ApiError, UnreadableError
+from foldline.formats.protocols import Format
 from foldline.policy import PolicySource
-from foldline.responses import background, client_compaction
-from foldline.responses.chains import Chains
-from foldline.responses.conversations import HeldConversations
-from foldline.responses.sealed_items import Seals
-from foldline.state import accounting
-from foldline.state.conversations import Trails
+from foldline.state.accounts import Accounts
+from foldline.state.conversations import Conversations
 from foldline.state.limits import Limits
-from foldline.state.ports import Caller, Incoming, Sink
-from foldline.state.request import Situation
+from foldline.state.request import Request
 from foldline.store import Store
-from foldline.store.async_store import Ledger
-from foldline.upstream.client import Upstream
-
-_TICK_SECONDS = 0.2  # how soon counts are written, and orders and policy changes are seen
-_EXPIRY_SECONDS = 600
+from foldline.store.async_store import AsyncStore
+from foldline.upstream.caller import Caller
+from foldline.upstream.windows import StatedWindows
 
 
-async def refuse(sink: Sink, error: ApiError, headers: dict[str, str] | None = None) -> None:
+class Engine:
+    """Builds the parts, gives each the others that it uses, and takes every request through them."""
+
+    def __init__(
+        self, store: Store, policies: PolicySource, native: NativeProducers, window: int | None, cache_bytes: int
+    ) -> None:
+        self.store = records = AsyncStore(store)
+        self.accounts = accounts = Accounts(store.secret)
+        self.limits = limits = Limits()
+        self._windows = windows = StatedWindows(window)
+        self._deferred = deferred = Deferred()
+        bodies, conversations = BodyCache(cache_bytes // 2), Conversations(records, cache_bytes // 8)
+        self.resolver = Resolver(policies, accounts, bodies, conversations, windows, limits, records)
+        self._checkpoints, self._quotas, self.orders = Checkpoints(records, limits), Quotas(records), Orders(records)
+
+        self._hooks = hooks = Hooks(records, accounts, limits)
+        fallback = Fallback(native, records, accounts, windows, limits)
+        self._jobs = jobs = Jobs(fallback, hooks, records, cache_bytes // 4)
+        self.compactor = Compactor(jobs, fallback, Installer(hooks, records, accounts, limits), hooks, records, limits)
+
+        self.recorder = Recorder(records, accounts, bodies, conversations, limits, deferred)
+        self.forwarding = partial(Forwarding, Retrier(self.compactor, limits), self.recorder, limits, deferred)
+        self.maintenance = Maintenance(records, policies, self.orders, conversations, deferred)
+        self.maintenance.on_clear += [bodies.clear, jobs.clear]
+
+    async def respond(self, incoming: Incoming, sink: Sink) -> None:
+        """Answers one request. Raises UnreadableError if it can only be passed on as it is."""
+        self._deferred.run()
+        entry, request_id = LogEntry(incoming.door), logs.begin_request()
+        try:
+            request, source = await self.resolver.resolve(incoming, request_id)
+            if request.settings.shadow:
+                await self._answer_in_shadow(shadow.without_effects(request), source, sink, entry)
+            else:
+                await self._answer(request, source, sink, entry)
+        except (ApiError, MemoryError) as raised:
+            error = raised if isinstance(raised, ApiError) else out_of_memory()
+            entry.status, entry.error = error.status, error.for_log
+            await refuse(sink, incoming.format, error, answer_headers(entry.prompt) if entry.prompt else None)
+        except UnreadableError:
+            entry.status = 0  # whoever passes it on logs it
+            raise
+        except Exception as error:
+            if not isinstance(error, ConnectionError):
+                entry.status, entry.error = 500, "foldline_error"
+            raise
+        finally:
+            if entry.status:
+                self._deferred.add(partial(entry.write, time.monotonic()))
+
+    async def _answer(self, request: Request, source: HistorySource, sink: Sink, entry: LogEntry) -> None:
+        threshold = source.client_threshold(request)
+        prompt = entry.prompt = await self._checkpoints.prompt_for(
+            request, threshold, is_counted=source.loaded.is_counted
+        )
+        await self._quotas.check(request.settings.quota, request.identity, request.conversation.record.root)
+        if source.compact_for_client:
+            entry.status = await source.compact_for_client(prompt.exact(), sink)
+            return
+        decision = self.compactor.decide(prompt, order=await self.orders.take(prompt))
+        prompt = await self.compactor.compact(prompt, decision)
+        await self.forwarding(prompt, source, sink, entry).run()
+
+    async def _answer_in_shadow(self, request: Request, source: HistorySource, sink: Sink, entry: LogEntry) -> None:
+        prompt = await self._checkpoints.prompt_for(request, None, is_counted=source.loaded.is_counted)
+        decision = self.compactor.decide(prompt, order=await self.orders.take(prompt))
+        prompt = await self.compactor.compact(prompt, decision)
+        await self.forwarding(shadow.untouched(prompt), source, sink, entry).run()
+
+    async def admit_ungoverned(self, caller: Caller, what: str, model: str = "") -> None:
+        """Raises ApiError if policy refuses a generation that Foldline can't compact."""
+        identity = self.resolver.identify(caller)
+        settings = shadow.enforced(self.resolver.settings_for(caller, identity.account, model).settings)
+        if settings.refuse_ungoverned:
+            text = f"Your organisation's Foldline policy refuses {what}, which it can't govern. Use the Responses API."
+            raise ApiError(403, "ungoverned_endpoint", text)
+        await self._quotas.check(settings.quota, identity, None)
+
+    async def flush(self) -> None:
+        """Returns once every answered request is in the store."""
+        self._deferred.run()
+        await self.store.commit()
+
+    async def close(self) -> None:
+        self._deferred.run()
+        await self.maintenance.close()
+        self._windows.close()
+        await self._jobs.close()
+        await self.store.close()
+        await self._hooks.session.close()
+
+
+async def refuse(sink: Sink, format: Format, error: ApiError, headers: dict[str, str] | None = None) -> None:
     answer = CIMultiDict({"content-type": "application/json", **(headers or {})})
     if error.code == "insufficient_quota":
         answer["x-should-retry"] = "false"
-    await sink.whole(error.status, answer, failures.error_body(error))
+    await sink.whole(error.status, answer, format.error_body(error))
 
 
 def own_fault(error: Exception) -> ApiError:
@@ -50,150 +144,5 @@ def own_fault(error: Exception) -> ApiError:
     return ApiError(500, "foldline_error", f"Foldline failed: {logs.describe(error)}")
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
-    while True:
-        try:
-            await chore()
-        except Exception as error:
-            faults.report("housekeeping_failed", error)
-        await asyncio.sleep(seconds)
-
-
-class Engine:
-    def __init__(
-        self, upstream: Upstream, store: Store, policies: PolicySource, window: int | None, cache_bytes: int
-    ) -> None:
-        ledger, seals = Ledger(store), Seals(store.secret)
-        self.services = Services(
-            upstream=upstream,
-            ledger=ledger,
-            policies=policies,
-            limits=Limits(upstream, window),
-            seals=seals,
-            bodies=BodyCache(cache_bytes // 2),
-            trails=Trails(ledger, cache_bytes // 8),
-            chains=Chains(upstream, ledger, seals, cache_bytes // 4),
-            held=HeldConversations(upstream, cache_bytes // 8),
-        )
-        self._lifecycle = Lifecycle(cache_bytes // 4)
-        ledger.on_loss = self._give_up_writes
-        self._noticed: set[str] = set()
-        chores = [(self._follow_policy, _TICK_SECONDS), (self._keep_up, _TICK_SECONDS), (self._expire, _EXPIRY_SECONDS)]
-        self._chores = [asyncio.create_task(_repeat(*chore)) for chore in chores]
-
-    async def respond(self, incoming: Incoming, sink: Sink) -> None:
-        """Answers a request for a response. Raises UnreadableError if it can only be passed on as it is."""
-        self.services.afterwards.settle()
-        entry = LogEntry(incoming.door)
-        try:
-            entry.situation = await self._resolved(incoming)
-            await self._answer(entry.situation, sink, entry)
-        except ApiError as error:
-            entry.status, entry.error = error.status, cause_of(error)
-            await refuse(sink, error, answer_headers(entry.situation) if entry.situation else None)
-        except UnreadableError:
-            entry.status = 0  # whoever passes it on logs it
-            raise
-        except ConnectionError:
-            raise
-        except Exception:
-            entry.status, entry.error = 500, "foldline_error"
-            raise
-        finally:
-            if entry.status:
-                self.services.afterwards.add(partial(entry.write, time.monotonic()))
-
-    async def _answer(self, s: Situation, sink: Sink, entry: LogEntry) -> None:
-        if accounting.has_quota(s.settings.quota) and not s.settings.shadow:
-            await background.settle_finished(self.services, s.incoming.caller, s.account)
-            await accounting.check_quota(self.services, s.settings.quota, s.account, s.payer, s.trail.conversation.root)
-        if s.incoming.compact_endpoint and not s.envelope.model and not s.settings.shadow:
-            raise request.missing_model()
-        if s.incoming.compact_endpoint or s.body.asks_compaction:
-            entry.status = await client_compaction.compact_for_client(s, self._lifecycle, sink)
-            return
-        await self._lifecycle.govern(s)
-        forwarding = Forwarding(s, self._lifecycle, sink)
-        entry.observer = forwarding.observer
-        try:
-            await forwarding.run()
-        finally:
-            if forwarding.outcome.ended or forwarding.outcome.error:  # many clients hang up at the final event
-                entry.status = forwarding.outcome.status
-                self.services.afterwards.add(partial(client_compaction.notice, s, forwarding.outcome, entry.started))
-        entry.status = forwarding.outcome.status
-
-    async def _resolved(self, incoming: Incoming) -> Situation:
-        try:
-            return await resolve(self.services, incoming)
-        except (ApiError, UnreadableError):
-            raise
-        except Exception as error:
-            faults.report("resolve_failed", error)
-            raise UnreadableError from error
-
-    async def admit_ungoverned(self, caller: Caller, what: str, model: str = "") -> None:
-        """Raises ApiError if policy refuses a generation that Foldline can't compact."""
-        account, payer, _ = self.services.identify(caller)
-        settings = self.services.settings_for(caller, account, model).settings
-        if settings.shadow:
-            return
-        if settings.refuse_ungoverned:
-            text = f"Your organisation's Foldline policy refuses {what}, which it can't govern. Use the Responses API."
-            raise ApiError(403, "ungoverned_endpoint", text)
-        await accounting.check_quota(self.services, settings.quota, account, payer, None)
-
-    async def _follow_policy(self) -> None:
-        self.services.policies.refresh()
-
-    async def _keep_up(self) -> None:
-        services = self.services
-        await services.ledger.commit()
-        if (orders := await services.ledger.read(services.ledger.store.orders)) is None:
-            return
-        notices = [order for order in orders if order.action in ("forget", "drop")]
-        fresh = [order for order in notices if order.id not in self._noticed]
-        self._noticed = {order.id for order in notices}
-        if any(order.action == "forget" for order in fresh):
-            self._clear_caches()
-        elif fresh:
-            self.drop_lineages({order.conversation for order in fresh})
-        services.orders.clear()
-        services.orders.update({order.conversation: order for order in orders if order.id not in self._noticed})
-
-    def drop_lineages(self, roots: set[str]) -> None:
-        """Some of their content was deleted, and the caches may refer to it."""
-        self.services.afterwards.settle()
-        dropped = self.services.trails.drop_lineages(roots)
-        self.services.chains.drop_conversations({conversation.id for conversation in dropped})
-        self.services.held.drop_accounts({conversation.account for conversation in dropped})
-
-    def _clear_caches(self) -> None:
-        """The store no longer has what the caches may refer to."""
-        services = self.services
-        services.afterwards.settle()  # or what is waiting would put it back
-        for cache in (services.bodies, services.trails, services.chains, services.held, self._lifecycle.jobs):
-            cache.clear()
-
-    def _give_up_writes(self) -> None:
-        self._clear_caches()
-        self.services.ledger.drop_unwritten()
-
-    async def _expire(self) -> None:
-        with suppress(StoreError):  # the ledger reports a store that is down
-            await asyncio.to_thread(self.services.ledger.store.expire, time.time())
-
-    async def flush(self) -> None:
-        """Returns once every answered request is in the store."""
-        self.services.afterwards.settle()
-        await self.services.ledger.commit()
-
-    async def close(self) -> None:
-        self.services.afterwards.settle()
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
-        self.services.limits.close()
-        await self._lifecycle.jobs.close()
-        await self.services.ledger.close()
-        await self.services.upstream.close()
+def out_of_memory() -> ApiError:
+    return ApiError(413, "request_too_large", "Holding this body would pass Foldline's memory limit.")

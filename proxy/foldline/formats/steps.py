@@ -8,13 +8,7 @@ from collections.abc import Sequence
 
 from foldline.formats.items import Item, Kind
 
-_REFERRED_TO_BY_ID = ("mcp_approval_request", "local_shell_call_output", "item_reference")
 _MAY_BE_WRITTEN = (Kind.OTHER, Kind.COMPACTION)
-_ID_OPTIONAL = ("message", "function_call", "custom_tool_call", "shell_call", "apply_patch_call", "tool_search_call")
-
-
-def is_async(item: Item) -> bool:
-    return item.kind is Kind.CALL and b'"async"' in item.raw and item.value.get("async") is True
 
 
 def last_output(items: Sequence[Item]) -> int:
@@ -73,29 +67,29 @@ def _reach(items: Sequence[Item], start: int) -> dict[int, int]:
         newest -= 1
     for at in range(start, len(items)):
         item = items[at]
-        if is_async(item) or not (item.call_id or item.kind in (Kind.CALL, Kind.RESULT)):
+        if item.is_async or not (item.call_id or item.kind in (Kind.CALL, Kind.RESULT)):
             continue
-        key = item.call_id or item.type.removesuffix("_output").removesuffix("_call")
+        key = item.call_id or item.tool_type
         if item.kind is Kind.CALL or (item.kind is Kind.OTHER and key not in opened):
             opened[key] = at
-            due = item.type == "program" or (item.kind is Kind.CALL and at >= newest)
+            due = item.expects_more or (item.kind is Kind.CALL and at >= newest)
             reach[at] = len(items) if due else at
         elif (call := _opener(item, key, opened, items)) is not None:
-            reach[call] = len(items) if item.type == "mcp_approval_response" and at >= newest else at
+            reach[call] = len(items) if item.expects_more and at >= newest else at
     return reach
 
 
 def _opener(item: Item, key: str, opened: dict[str, int], items: Sequence[Item]) -> int | None:
     if key in opened or item.call_id:
         return opened.get(key)
-    return next((at for at in reversed(opened.values()) if item.type == f"{items[at].type}_output"), None)
+    return next((at for at in reversed(opened.values()) if item.tool_type == items[at].tool_type), None)
 
 
 def open_async_calls(items: Sequence[Item]) -> list[Item]:
     """The async calls in `items` whose results are still to come, ready to stand alone."""
     waiting: dict[str, Item] = {}
     for item in items:
-        if is_async(item):
+        if item.is_async:
             waiting[item.call_id] = item
         elif waiting and item.kind is Kind.RESULT:
             waiting.pop(item.call_id, None)
@@ -103,12 +97,8 @@ def open_async_calls(items: Sequence[Item]) -> list[Item]:
 
 
 def detached(items: Sequence[Item]) -> list[Item]:
-    """`items` without reasoning, and without the ids by which the upstream would ask for it."""
-    return [
-        item.edited(id=None) if item.id and item.from_model and item.type not in _REFERRED_TO_BY_ID else item
-        for item in items
-        if item.kind is not Kind.REASONING
-    ]
+    """`items` without reasoning, and without anything by which the upstream would ask for it."""
+    return [item.detached() for item in items if item.kind is not Kind.REASONING]
 
 
 def without_dangling_reasoning(items: Sequence[Item]) -> list[Item]:
@@ -120,8 +110,7 @@ def without_dangling_reasoning(items: Sequence[Item]) -> list[Item]:
 
 
 def can_detach(items: Sequence[Item]) -> bool:
-    """Hosted calls and some others need their ids, and so their reasoning."""
-    return all(item.type in _ID_OPTIONAL for item in items if item.from_model and item.kind is not Kind.REASONING)
+    return all(item.can_detach for item in items if item.from_model and item.kind is not Kind.REASONING)
 
 
 def orphaned(items: Sequence[Item], cut: int) -> int:
@@ -138,14 +127,11 @@ def orphaned(items: Sequence[Item], cut: int) -> int:
 
 
 def _is_pair(call: Item, result: Item) -> bool:
-    return call.kind is Kind.CALL and bool(call.id) and call.type in _ID_OPTIONAL and result.kind is Kind.RESULT
+    return call.kind is Kind.CALL and bool(call.id) and call.can_detach and result.kind is Kind.RESULT
 
 
 def pairs(items: Sequence[Item]) -> list[tuple[Item, Item]]:
     """The calls in `items` that can stand alone with their results."""
     results = {item.call_id: item for item in items if item.kind is Kind.RESULT and item.call_id}
-    calls = [
-        item for item in items if item.kind is Kind.CALL and item.call_id in results and b'"caller"' not in item.raw
-    ]
-    plain = [call for call in calls if call.type in _ID_OPTIONAL and call.type != "tool_search_call"]
-    return [(call, results[call.call_id]) for call in detached([call for call in plain if not is_async(call)])]
+    calls = [item for item in items if item.kind is Kind.CALL and item.call_id in results and item.stands_alone]
+    return [(call.detached(), results[call.call_id]) for call in calls]

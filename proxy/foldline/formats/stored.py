@@ -4,16 +4,14 @@ Redaction changes an item's text, and so would change its fingerprint and every 
 changed is stored as a pair: its original fingerprint in hex, then the item.
 """
 
+import re
 from collections.abc import Callable, Iterable
 
 from foldline.codec import jsonio
-from foldline.formats.items import Item, decode_items
+from foldline.formats.items import Item
+from foldline.formats.protocols import Format
 
-
-class _Paired(Item):
-    """An item that came out of a pair, and so goes back into one."""
-
-    __slots__ = ()
+_PAIR = re.compile(rb'\["[0-9a-f]{32}",')
 
 
 def encode_stored(items: Iterable[Item], cleaned: Callable[[Item], Item]) -> bytes:
@@ -22,17 +20,21 @@ def encode_stored(items: Iterable[Item], cleaned: Callable[[Item], Item]) -> byt
 
 
 def _element(item: Item, safe: Item) -> bytes:
-    if safe is item and not isinstance(item, _Paired):
+    if safe is item and not item.is_redacted:
         return item.raw
     return b'["%b",%b]' % (item.fingerprint.hex().encode(), safe.raw)
 
 
-def decode_stored(array: bytes) -> list[Item]:
-    return [_unpaired(item.raw) if item.raw.startswith(b"[") else item for item in decode_items(array)]
+def decode_stored(array: bytes, format: Format) -> list[Item]:
+    text = array.decode()
+    elements = jsonio.elements(text, text.index("[") + 1)
+    return [decode_element(text[start:end].encode(), format, value) for value, start, end in elements]
 
 
-def _unpaired(pair: bytes) -> Item:
-    fingerprint, _, raw = pair[1:-1].partition(b",")
-    item = _Paired(raw)
-    item.fingerprint = bytes.fromhex(jsonio.loads(fingerprint))
+def decode_element(raw: bytes, format: Format, value: object = None) -> Item:
+    if not _PAIR.match(raw):
+        return format.item(raw, value)
+    fingerprint, _, inner = raw[1:-1].partition(b",")
+    item = format.item(inner)
+    item.fingerprint, item.is_redacted = bytes.fromhex(jsonio.loads(fingerprint)), True
     return item

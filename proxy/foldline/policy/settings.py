@@ -37,6 +37,10 @@ class Quota(Table):
     account: OptionalTokens = Field(default=None, description="For an account in each period.")
     period: PeriodChoice = Field(default="day", description="The account quota's calendar period, in UTC.")
 
+    @property
+    def is_set(self) -> bool:
+        return self.account is not None or self.conversation is not None
+
 
 class Settings(Table):
     """What applies to a request."""

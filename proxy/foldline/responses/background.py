@@ -1,96 +1,78 @@
-"""Responses that are fetched later: background ones, and those whose id the client knows in disguise."""
+"""Background responses, whose output Foldline sees only when someone fetches or continues them."""
 
 import asyncio
 import time
 from dataclasses import replace
 
-from foldline.codec.jsonio import Json
-from foldline.engine.services import Services
-from foldline.formats.responses.outcome import Outcome
-from foldline.formats.responses.rounds import Disguise
+from cachetools import TTLCache
+
+from foldline.context.redaction import Redactor
+from foldline.engine.resolve import Resolver
+from foldline.formats.responses.format import RESPONSES
+from foldline.formats.responses.outcome import ResponsesOutcome
 from foldline.formats.stored import decode_stored
-from foldline.responses.chains import LinkNotes, response_path
-from foldline.state.ports import Caller
+from foldline.responses.conversations import UpstreamConversations, append
+from foldline.responses.link_notes import LinkNotes
+from foldline.responses.listing import response_path
+from foldline.store.async_store import AsyncStore
 from foldline.store.records import Link, Turn
+from foldline.upstream.caller import Caller
+
+_MOST_UNSETTLED = 64
 
 
-async def stored_link(services: Services, account: str, response_id: str) -> Link | None:
-    return await services.ledger.read(services.ledger.store.link, account, response_id)
+class Background:
+    """To *settle* one is to do, once, what was due at its end: keep its output, count it, and append it."""
 
+    def __init__(self, store: AsyncStore, resolver: Resolver, conversations: UpstreamConversations) -> None:
+        self._store, self._resolver, self._conversations = store, resolver, conversations
+        self._unsettled: TTLCache[str, list[str]] = TTLCache(65_536, 86_400)  # by account
+        self._settling: set[str] = set()
 
-async def finished_link(services: Services, caller: Caller, account: str, response_id: str) -> Link | None:
-    """The link, with its output if it was a background response that has finished since."""
-    link = await stored_link(services, account, response_id)
-    if link and LinkNotes.of(link).pending:
-        status, body = await services.upstream.fetch(caller, response_path(link.upstream_id))
-        return await settle(services, caller, link, Outcome.of_body(status, body))
-    return link
+    def expect(self, account: str, response_id: str) -> None:
+        self._unsettled[account] = [*self._unsettled.get(account, [])[-_MOST_UNSETTLED:], response_id]
 
-
-async def settle_finished(services: Services, caller: Caller, account: str) -> None:
-    """Counts the output of background responses that nobody has fetched."""
-    if waiting := services.unsettled.pop(account, None):
-        links = await asyncio.gather(
-            *(finished_link(services, caller, account, each) for each in waiting), return_exceptions=True
+    async def link(self, caller: Caller, account: str, response_id: str) -> Link | None:
+        """A response's link, settled first if it has finished since."""
+        link = await self._store.read(self._store.sync.link, account, response_id)
+        if not (link and LinkNotes.of(link).is_pending):
+            return link
+        return await self.settle(
+            caller, link, ResponsesOutcome.of_body(*await caller.fetch(response_path(link.upstream_id)))
         )
-        still = [
-            each
-            for each, link in zip(waiting, links, strict=True)
-            if not isinstance(link, Link) or LinkNotes.of(link).pending
-        ]
-        services.unsettled[account] = still + services.unsettled.get(account, [])
 
+    async def settle_finished(self, caller: Caller, account: str) -> None:
+        """So that a quota counts output that nobody has fetched."""
+        waiting = self._unsettled.pop(account, [])
+        links = await asyncio.gather(*(self.link(caller, account, each) for each in waiting), return_exceptions=True)
+        for response_id, link in zip(waiting, links, strict=True):
+            if not isinstance(link, Link) or LinkNotes.of(link).is_pending:
+                self.expect(account, response_id)
 
-async def settle(services: Services, caller: Caller, link: Link, outcome: Outcome) -> Link:
-    """Does for a finished background response what was due at its end."""
-    notes = LinkNotes.of(link)
-    if not notes.pending or not outcome.id or outcome.pending or link.id in services.settling:
+    async def settle(self, caller: Caller, link: Link, outcome: ResponsesOutcome) -> Link:
+        notes = LinkNotes.of(link)
+        if not notes.is_pending or not outcome.id or outcome.pending or link.id in self._settling:
+            return link
+        self._settling.add(link.id)
+        try:
+            unfinished, key = self._conversations.unfinished, (link.account, notes.conversation)
+            if notes.conversation and outcome.succeeded:
+                # The stored copy of its input is redacted, so it is for after a restart only.
+                waiting, given = unfinished.get(key, ("", []))
+                given = given if waiting == link.id else decode_stored(notes.unappended.encode(), RESPONSES)
+                await append(caller, notes.conversation, given + outcome.output)
+            unfinished.pop(key, None)
+            identity = self._resolver.identify(caller)
+            patterns = self._resolver.settings_for(caller, link.account, notes.model).settings.redact
+            output = Redactor(patterns, identity.secrets).stored(outcome.output if notes.is_archived else [])
+            link = replace(link, output=output, notes=replace(notes, is_pending=False, unappended="[]").dump())
+            await self._store.commit(link, output_usage(link, identity.payer, notes.model, outcome))
+        finally:
+            self._settling.discard(link.id)
         return link
-    services.settling.add(link.id)
-    try:
-        if notes.conversation and outcome.succeeded:
-            # The stored copy of its input is redacted, so it is for after a restart only.
-            waiting, given = services.held.unfinished.get((link.account, notes.conversation), ("", []))
-            given = given if waiting == link.id else decode_stored(notes.deferred.encode())
-            await services.held.append(caller, notes.conversation, given + outcome.output)
-        services.held.unfinished.pop((link.account, notes.conversation), None)
-        settings = services.settings_for(caller, link.account, notes.model).settings
-        output = services.redactor(caller, settings).stored(outcome.output if notes.archived else [])
-        link = replace(link, output=output, notes=replace(notes, pending=False, deferred="[]").dump())
-        # The input was counted when the response was queued.
-        usage = Turn(
-            id=link.id,
-            conversation=link.conversation,
-            root=link.root,
-            account=link.account,
-            payer=services.identify(caller).payer,
-            at=time.time(),
-            purpose="background",
-            model=notes.model,
-            output_tokens=outcome.usage.output,
-        )
-        await services.ledger.commit(link, usage)
-    finally:
-        services.settling.discard(link.id)
-    return link
 
 
-def round_ids(link: Link) -> list[str]:
-    """The upstream's responses that the client saw as this one, in order."""
-    saved = LinkNotes.of(link).disguise
-    return [*(Disguise.load(saved).earlier_ids if saved else []), link.upstream_id or link.id]
-
-
-async def delete(services: Services, caller: Caller, link: Link) -> None:
-    """The client has deleted a response, so its other rounds go too."""
-
-    for other in set(round_ids(link)) - {link.id}:
-        url = services.upstream.url(response_path(other), caller.query)
-        await (await services.upstream.call("DELETE", url, caller.headers, None, streams=False)).close()
-
-
-def as_shown(link: Link, outcome: Outcome) -> Json:
-    """A fetched response as the client first saw it."""
-    if not (outcome.response and (saved := LinkNotes.of(link).disguise)):
-        return outcome.response
-    return Disguise.load(saved).response(outcome.response, outcome.output_values)
+def output_usage(link: Link, payer: str, model: str, outcome: ResponsesOutcome) -> Turn:
+    """The input was counted when the response was queued."""
+    owner = link.conversation, link.root, link.account
+    return Turn(link.id, *owner, time.time(), "background", model, output_tokens=outcome.usage.output, payer=payer)

@@ -1,1 +1,1 @@
-"""The ways in. A door turns a connection into a request for the engine, and its events back into bytes."""
+"""The ways in: an HTTP server that turns connections into requests for the engine, its processes, and interception."""

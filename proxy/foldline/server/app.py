@@ -16,16 +16,21 @@ from foldline.console.dashboard import dashboard
 from foldline.context import clients
 from foldline.engine.engine import Engine
 from foldline.errors import ApiError, ConfigError
-from foldline.formats.responses import failures
+from foldline.formats.errors import error_body
+from foldline.formats.responses.format import RESPONSES
 from foldline.policy import Policy, PolicySource
+from foldline.responses import remote_producers
+from foldline.responses.api import ResponsesApi
 from foldline.server.health import Operations
-from foldline.server.routes import Api
+from foldline.server.routes import Routes
 from foldline.store import Store, open_store
 from foldline.upstream.client import Upstream, parse_base
 
 
 @dataclass(frozen=True)
 class Options:
+    """How a proxy is started."""
+
     upstream: str = "https://api.openai.com/v1"
     host: str = "127.0.0.1"
     port: int = 8484
@@ -41,7 +46,10 @@ class Options:
 
 @dataclass(frozen=True)
 class Proxy:
+    """A proxy that is serving."""
+
     origin: str
+    upstream: Upstream
     store: Store
     engine: Engine
     token: str
@@ -90,13 +98,14 @@ async def serving(options: Options, listener: socket.socket | None = None) -> As
         listener = stack.enter_context(listener or listen(options.host, options.port))
         store = stack.enter_context(closing(open_store(options.store)))
         tokens.encoding()
-        engine = Engine(
-            Upstream(options.upstream, options.timeout), store, policies, options.window, options.cache_mb << 20
-        )
+        upstream, cache_bytes = Upstream(options.upstream, options.timeout), options.cache_mb << 20
+        stack.push_async_callback(upstream.close)
+        engine = Engine(store, policies, {RESPONSES.name: remote_producers.PRODUCERS}, options.window, cache_bytes)
         stack.push_async_callback(engine.close)
-        proxy = Proxy(origin_of(listener), store, engine, token_for(options, store))
+        routes = Routes(engine, ResponsesApi(engine, cache_bytes), upstream, policies, options.door)
+        proxy = Proxy(origin_of(listener), upstream, store, engine, token_for(options, store))
         runner = web.AppRunner(
-            _application(proxy, options),
+            _application(proxy, routes, options.grace),
             access_log=None,
             handler_cancellation=True,
             auto_decompress=False,
@@ -110,18 +119,18 @@ async def serving(options: Options, listener: socket.socket | None = None) -> As
         yield proxy
 
 
-def _application(proxy: Proxy, options: Options) -> web.Application:
-    api, app = Api(proxy.engine, options.door), web.Application()
+def _application(proxy: Proxy, api: Routes, grace: float) -> web.Application:
+    app = web.Application()
     app.router.add_route("*", "/v1/responses", api.handle)
     app.router.add_route("*", "/v1/{path:.*}", api.handle)
     app.router.add_route("*", clients.CHATGPT_BASE + "/{path:.*}", api.handle)
-    app.add_routes(Operations(proxy.engine.services.ledger, proxy.token).routes())
+    app.add_routes(Operations(proxy.engine.store, proxy.token).routes())
     app.add_subapp("/ui/", dashboard(proxy.store, proxy.token))
     app.router.add_route("*", "/{path:.*}", _not_found)
 
     async def drain(app: web.Application) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(api.drain(), options.grace)
+            await asyncio.wait_for(api.drain(), grace)
 
     app.on_shutdown.append(drain)
     return app
@@ -129,4 +138,4 @@ def _application(proxy: Proxy, options: Options) -> web.Application:
 
 async def _not_found(request: web.Request) -> web.Response:
     error = ApiError(404, "unknown_url", "Foldline serves the API under /v1. End the base URL with it.")
-    return web.Response(status=404, body=failures.error_body(error), content_type="application/json")
+    return web.Response(status=404, body=error_body(error), content_type="application/json")

@@ -7,14 +7,16 @@ import os
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, CollectorRegistry, generate_latest, multiprocess
 
-from foldline.store.async_store import Ledger
+from foldline.store.async_store import AsyncStore
 
 _FORWARDED = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 
 class Operations:
-    def __init__(self, ledger: Ledger, token: str) -> None:
-        self._ledger, self._token = ledger, token
+    """Health and readiness are open to all. Metrics need the token, unless the caller is on this machine."""
+
+    def __init__(self, store: AsyncStore, token: str) -> None:
+        self._store, self._token = store, token
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/healthz", self._health), web.get("/readyz", self._ready), web.get("/metrics", self._metrics)]
@@ -23,7 +25,7 @@ class Operations:
         return web.json_response({"status": "ok"})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        if await self._ledger.is_ready():
+        if await self._store.is_ready():
             return web.json_response({"status": "ok"})
         return web.json_response({"status": "store unavailable"}, status=503)
 

@@ -1,42 +1,41 @@
-"""The HTTP door for requests that Foldline governs: creating and compacting responses."""
+"""The two HTTP ends of a request that the engine serves."""
 
 from dataclasses import dataclass
 
 from aiohttp import web
 
-from foldline.formats.responses import endpoints
-from foldline.state.ports import Answer, Caller, Headers
-from foldline.upstream.client import Upstream
+from foldline.engine.ports import Answer
+from foldline.upstream.caller import Caller
+from foldline.upstream.headers import Headers
 
 
 @dataclass(slots=True)
-class HttpLine:
-    upstream: Upstream
+class HttpTransport:
+    """Sends a request to the path that it came to, with the client's own headers."""
+
     caller: Caller
     path: str
     received: bytes  # still compressed, if it came so
-    is_socket: bool = False
-    passes_ids: bool = True
-
-    def holds(self, response_id: str, stored: bool) -> bool:
-        return stored
+    may_stream: bool = True
 
     async def send(self, body: bytes | None) -> Answer:
-        headers = self.caller.headers
+        upstream, headers = self.caller.upstream, self.caller.headers
         if body is not None and "content-encoding" in headers:
             headers = headers.copy()
             del headers["content-encoding"]
-        url = self.upstream.url(self.path, self.caller.query)
-        return await self.upstream.call(
-            "POST", url, headers, body or self.received, streams=self.path == endpoints.CREATE
-        )
+        url = upstream.url(self.path, self.caller.query)
+        return await upstream.call("POST", url, headers, body or self.received, streams=self.may_stream)
 
 
 class _Stream(web.StreamResponse):
-    _send_headers_immediately = False  # frames always follow at once, and can share a packet with them
+    """Frames always follow the headers at once, so they may share a packet. pyproject.toml bounds aiohttp for this."""
+
+    _send_headers_immediately = False
 
 
 class HttpSink:
+    """Writes the answer to the client's connection."""
+
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self.response: web.StreamResponse | None = None

@@ -7,19 +7,17 @@ import aiohttp
 import structlog
 from aiohttp import web
 
-from foldline.server.request_body import MAX_BODY_BYTES
-from foldline.state.ports import Caller, Headers
-from foldline.upstream.client import NETWORK_ERRORS, Upstream
+from foldline.upstream import websockets
+from foldline.upstream.caller import Caller
+from foldline.upstream.client import NETWORK_ERRORS
 from foldline.upstream.headers import relayed
 
 log = structlog.get_logger()
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
-async def relay(
-    upstream: Upstream, request: web.Request, caller: Caller, path: str, body: bytes | None = None
-) -> web.StreamResponse:
-    started, headers = time.monotonic(), caller.headers.copy()
+async def relay(request: web.Request, caller: Caller, path: str, body: bytes | None = None) -> web.StreamResponse:
+    started, upstream, headers = time.monotonic(), caller.upstream, caller.headers.copy()
     if body is None and request.content_length is not None:
         headers["content-length"] = str(request.content_length)
     data = request.content if body is None and request.body_exists else body
@@ -53,26 +51,11 @@ async def _next_chunk(answer: aiohttp.ClientResponse, request: web.Request) -> b
         return b""
 
 
-async def connect(
-    upstream: Upstream, request: web.Request, caller: Caller, path: str
-) -> tuple[aiohttp.ClientWebSocketResponse, Headers]:
-    """The upstream's socket and its handshake's headers. Raises HandshakeRefusedError or ApiError."""
-    offered = [name.strip() for name in request.headers.get("sec-websocket-protocol", "").split(",") if name.strip()]
-    return await upstream.open_socket(upstream.url(path, caller.query), caller.headers, offered, MAX_BODY_BYTES)
-
-
-def accepting(upstream_socket: aiohttp.ClientWebSocketResponse | None, headers: Headers) -> web.WebSocketResponse:
-    protocols = [upstream_socket.protocol] if upstream_socket is not None and upstream_socket.protocol else []
-    near = web.WebSocketResponse(max_msg_size=MAX_BODY_BYTES, protocols=protocols, compress=False)
-    near.headers.extend(headers)
-    return near
-
-
-async def tunnel(upstream: Upstream, request: web.Request, caller: Caller, path: str) -> web.WebSocketResponse:
+async def tunnel(request: web.Request, caller: Caller, path: str) -> web.WebSocketResponse:
     """A WebSocket to another endpoint, frame for frame."""
-    far, headers = await connect(upstream, request, caller, path)
+    far, headers = await websockets.connect(caller, path)
     async with far:
-        near = accepting(far, headers)
+        near = websockets.accepting(far, headers)
         await near.prepare(request)
         await asyncio.gather(_pump(near, far), _pump(far, near))
     return near
@@ -84,11 +67,4 @@ async def _pump(source: Socket, target: Socket) -> None:
             await target.send_str(message.data)
         elif message.type is aiohttp.WSMsgType.BINARY:
             await target.send_bytes(message.data)
-    await target.close(code=passed_on(source.close_code))
-
-
-def passed_on(close_code: int | None) -> int:
-    """Some codes only describe a closing, and may not be sent."""
-    if close_code in (1006, 1015):
-        return 1011
-    return close_code if close_code and close_code != 1005 else 1000
+    await target.close(code=websockets.passed_on(source.close_code))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from aiohttp import web
 
+from foldline.codec.jsonio import MAX_BODY_BYTES
 from foldline.errors import ApiError
 
 if sys.version_info >= (3, 14):
@@ -16,7 +17,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-MAX_BODY_BYTES = 512 << 20
+
 _PIECE = 1 << 20
 
 

@@ -11,9 +11,11 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 from urllib.parse import parse_qsl
 
+from cachetools import TTLCache
+
 from foldline.errors import ApiError
 from foldline.policy import Policy
-from foldline.state.ports import Caller
+from foldline.upstream.caller import Caller
 
 _CREDENTIAL_HEADERS = ("authorization", "api-key", "x-api-key", "ocp-apim-subscription-key", "x-goog-api-key")
 _CREDENTIAL_PARAMETERS = ("api-key", "api_key", "key", "subscription-key")
@@ -22,32 +24,51 @@ _WORD = re.compile(r"[a-z0-9]+")
 _SECRET_WORD = re.compile(r"key|token|secret|auth|authorization|credentials?|password|jwt|assertion|bearer")
 # Words in the names of headers that describe a request or its client, and authenticate nobody.
 _HARMLESS_WORD = re.compile(
-    "accept|content|agent|cache|pragma|priority|range|if|origin|referer|originator|title|version|beta|app|sec|dnt"
+    "accept|content|agent|cache|pragma|priority|range|if|origin|referer|originator|title|version|beta|sec|dnt"
     "|stainless|codex|openai|anthropic|claude|opencode|dashscope|fern|amz|amzn|envoy|ms|cdn|cf"
     "|forwarded|real|via|ip|trace|traceparent|tracestate|baggage|b3|span|parent|sampled|datadog|newrelic"
     "|request|correlation|idempotency|session|thread|conversation|turn|task|interaction|initiator|affinity"
     "|date|time|timestamp|timeout|deadline|nonce|retry|attempt|platform|upgrade|raw"
 )
+# A gateway that has checked the caller passes on who it is under such names.
+_IDENTITY_WORD = re.compile("principal|cert|oidc|identity|email|username")
+_PLACEHOLDER = re.compile(r"[a-z]{1,12}(?:[-_ ][a-z]{1,12}){1,6}", re.IGNORECASE)  # such as sk-no-key-required
 _ROUTING_COOKIE = re.compile(r"awsalb|awselb|__cf|_cf|arraffinity|bigip|gclb|ingresscookie|route|serverid", re.I)
 _NOT_SECRET = ("idempotency", "cache", "routing", "partition", "sentry", "xsrf", "csrf")
 
 
 class Identity(NamedTuple):
+    """Who a request is from."""
+
     account: str
     payer: str
     secrets: tuple[str, ...]  # the request's credentials, to be kept out of the store
 
 
-def identify(secret: bytes, upstream: str, caller: Caller, policy: Policy) -> Identity:
-    seen, gateway_header = caller.seen, policy.account_header
+class Accounts:
+    """Tells callers apart, and remembers for an hour what the upstream has shown about each."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self.accepted: TTLCache[str, bool] = TTLCache(65_536, 3_600)  # the upstream took the credential
+        self.unsupported: TTLCache[tuple[str, str], bool] = TTLCache(65_536, 3_600)  # it lacks this kind of compaction
+
+    def identify(self, caller: Caller, policy: Policy) -> Identity:
+        return _identify(self._secret, caller, policy)
+
+    def tenant(self, account: str, end_user: bytes) -> str:
+        return _keyed(self._secret, "tenant", account, end_user.decode())
+
+
+def _identify(secret: bytes, caller: Caller, policy: Policy) -> Identity:
+    upstream, seen, gateway_header = caller.upstream.name, caller.seen, policy.account_header
     parameters = parse_qsl(caller.query) if caller.query else []
     known = [seen[name].rpartition(" ")[2] for name in _CREDENTIAL_HEADERS if seen.get(name)]
     known = list(dict.fromkeys(known + [value for name, value in parameters if name in _CREDENTIAL_PARAMETERS]))
     # SDKs insist on a key, so behind another way of authenticating it is a placeholder.
-    others = sorted(_other_credentials(caller, parameters, policy, doubtful=not any(map(_is_secret, known))))
+    others = sorted(_other_credentials(caller, parameters, policy, doubtful=not any(map(_is_real_key, known))))
     chosen = seen.get(policy.credential_header, "").rpartition(" ")[2] if policy.credential_header else ""
-    named = (value.rpartition(" ")[2] for name, value in others if _role(name) == "secret")
-    secrets = tuple(filter(_is_secret, [*known, chosen, *named]))
+    secrets = (*filter(_is_secret, [*known, chosen]), *secrets_among(others))
     if gateway_header and seen.get(gateway_header):
         account = _keyed(secret, "gateway", upstream, seen[gateway_header])
         return Identity(account, account, secrets)
@@ -61,13 +82,14 @@ def identify(secret: bytes, upstream: str, caller: Caller, policy: Policy) -> Id
     return Identity(account, account if is_plain else _keyed(secret, "credential", upstream, "", "", *paying), secrets)
 
 
-def tenant_of(secret: bytes, account: str, end_user: bytes) -> str:
-    return _keyed(secret, "tenant", account, end_user.decode())
-
-
 def secrets_among(headers: Iterable[tuple[str, str]]) -> list[str]:
-    values = (value.rpartition(" ")[2] for name, value in headers if _role(name) != "harmless")
-    return list(filter(_is_secret, values))
+    """Under a name that doesn't say so, only what looks random is a secret. The rest may be the user's words."""
+    found = ((_role(name), value.rpartition(" ")[2]) for name, value in headers)
+    return [
+        value
+        for role, value in found
+        if _is_secret(value) and (role == "secret" or (role == "unknown" and len(value) >= 16 and _is_real_key(value)))
+    ]
 
 
 def _other_credentials(
@@ -94,7 +116,7 @@ def _role(name: str) -> Literal["secret", "harmless", "unknown"]:
     is_secret = any(_SECRET_WORD.fullmatch(word) or word.endswith(("apikey", "token")) for word in words)
     if any(word in _NOT_SECRET for word in words):
         return "harmless"
-    if words[-1:] in (["user"], ["email"]):  # as a gateway that has checked the caller names them
+    if not is_secret and (words[-1:] == ["user"] or any(map(_IDENTITY_WORD.fullmatch, words))):
         return "unknown"
     return "secret" if is_secret else "harmless" if any(map(_HARMLESS_WORD.fullmatch, words)) else "unknown"
 
@@ -102,6 +124,10 @@ def _role(name: str) -> Literal["secret", "harmless", "unknown"]:
 def _is_secret(value: str) -> bool:
     """Placeholders such as "ollama" or "not-needed" are ordinary words, which must not be redacted."""
     return len(value) >= 16 or (len(value) >= 8 and any(map(str.isdigit, value)))
+
+
+def _is_real_key(value: str) -> bool:
+    return _is_secret(value) and not _PLACEHOLDER.fullmatch(value)
 
 
 def _keyed(secret: bytes, *parts: str) -> str:

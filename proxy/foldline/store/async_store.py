@@ -9,6 +9,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from typing import TypeVar, TypeVarTuple
 
 import structlog
@@ -28,7 +29,7 @@ _REST = 2  # seconds that it is left alone after a failure
 _BACKLOG_BATCHES, _BACKLOG_SECONDS = 4_000, 600
 
 
-class _Lane:
+class _Threads:
     """Threads for one kind of work, so that blocked writes don't hold up reads."""
 
     def __init__(self, name: str, threads: int) -> None:
@@ -49,10 +50,12 @@ class _Lane:
             raise StoreError(cause) from None
 
 
-class Ledger:
+class AsyncStore:
+    """Writes records in the order given. Nothing here raises for a fault of the store."""
+
     def __init__(self, store: Store) -> None:
-        self.store = store
-        self._reads, self._writes = _Lane("read", 4), _Lane("write", 1)
+        self.sync = store  # its methods block, so they are only passed to `read` and `change`
+        self._reads, self._writes = _Threads("read", 4), _Threads("write", 1)
         self._conversations: dict[str, Conversation] = {}
         self._records: list[Record] = []
         self._waiters: list[asyncio.Future[None]] = []
@@ -61,7 +64,8 @@ class Ledger:
         # Tokens of the turns that the store doesn't have, by lineage and by payer and hour. Quotas add them.
         self.unwritten: Counter[str | tuple[str, int]] = Counter()
         self.is_failing = False
-        self.losses = 0  # how often unwritten records were given up
+        # Rises when unwritten records are given up. A request that began before then may refer to them.
+        self.generation = 0
         self.on_loss: Callable[[], None] = self.drop_unwritten
 
     async def read(self, query: Callable[[*Arguments], T], *arguments: *Arguments) -> T | None:
@@ -72,9 +76,9 @@ class Ledger:
         return await self._attempt(self._writes, work, *arguments)
 
     @staticmethod
-    async def _attempt(lane: _Lane, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T | None:
+    async def _attempt(threads: _Threads, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T | None:
         try:
-            return await lane.run(work, *arguments)
+            return await threads.run(work, *arguments)
         except StoreError:
             return None
 
@@ -102,7 +106,7 @@ class Ledger:
             return
         self._waiters.append(written := asyncio.get_running_loop().create_future())
         if not self._writer or self._writer.done():
-            self._writer = asyncio.create_task(self._write())
+            self._writer = asyncio.create_task(self._write(), context=Context())  # its logs are no one request's
         await written
 
     async def _write(self) -> None:
@@ -123,7 +127,7 @@ class Ledger:
         try:
             while self._backlog:
                 oldest = self._backlog[0]
-                await self._writes.run(self.store.commit, oldest[1])
+                await self._writes.run(self.sync.commit, oldest[1])
                 if self._backlog and self._backlog[0] is oldest:
                     self._count(self._backlog.popleft()[1], -1)
             self.is_failing = False
@@ -140,18 +144,18 @@ class Ledger:
 
     async def is_ready(self) -> bool:
         try:
-            await self._reads.run(self.store.ping)
+            await self._reads.run(self.sync.ping)
         except StoreError:
             return False
         return not (self.is_failing and self._backlog)
 
     def drop_unwritten(self) -> None:
-        self.losses += 1
+        self.generation += 1
         self._backlog.clear()
         self._conversations, self._records = {}, []
 
     async def close(self) -> None:
         self._writes.resting_until = 0
         await self.commit()
-        for lane in (self._reads, self._writes):
-            await asyncio.to_thread(lane.pool.shutdown, cancel_futures=True)
+        for threads in (self._reads, self._writes):
+            await asyncio.to_thread(threads.pool.shutdown, cancel_futures=True)

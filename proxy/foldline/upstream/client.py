@@ -1,28 +1,21 @@
-"""The HTTP client for the one configured upstream. Nothing in a request can choose another host."""
+"""The HTTP client for one configured upstream. Nothing in a request can choose another host."""
 
 import asyncio
 import warnings
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from contextlib import closing, suppress
-from urllib.parse import urlencode
+from functools import lru_cache
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from foldline.codec import jsonio, sse
-from foldline.codec.jsonio import Json
+from foldline.codec import sse
 from foldline.errors import ApiError, ConfigError
-from foldline.formats.responses import endpoints
-from foldline.formats.responses.outcome import Outcome
-from foldline.formats.responses.reply import Reply
-from foldline.state.ports import Caller, Headers
-from foldline.upstream.headers import own_call_headers, relayed, with_lite_mark
+from foldline.upstream.headers import Headers, relayed
 
 Body = bytes | aiohttp.StreamReader | None
-
-PURPOSE_HEADER = "x-foldline-purpose"
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 _SOCKET_BUFFER = 1 << 16
 _NEVER_ADDED = ("accept", "accept-encoding", "user-agent", "content-type")
@@ -57,6 +50,8 @@ def _no_websocket(status: int) -> ApiError:
 
 
 class HttpAnswer:
+    """An answer whose body is yet to be read."""
+
     def __init__(self, upstream: "Upstream", response: aiohttp.ClientResponse, streams: bool) -> None:
         self._upstream, self._response = upstream, response
         self.status, self.headers = response.status, relayed(response.headers)
@@ -88,15 +83,17 @@ class HttpAnswer:
                 raise ApiError(502, "upstream_answer_too_large", "The upstream's answer is past Foldline's size limit.")
         return bytes(body)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self._response.release()  # an unfinished body closes its connection
 
 
 class Upstream:
+    """One API's base URL, with its pool of connections."""
+
     def __init__(self, url: str, timeout: float) -> None:
         self.base, self.timeout = parse_base(url), timeout
         self.name = str(self.base.with_query(None)).rstrip("/")
-        self._responses = URL(f"{self.name}/{endpoints.CREATE}", encoded=True)
+        self.url = lru_cache(64)(self._url)
         # Read once: aiohttp's own `trust_env` looks at the environment and at .netrc on each request.
         local = self.base.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(self.base.host or "")
         self.proxy = None if local else getproxies().get(self.base.scheme)
@@ -119,11 +116,10 @@ class Upstream:
         await self.session.close()
         await self._connector.close()
 
-    def url(self, path: str, query: str = "") -> URL:
+    def _url(self, path: str, query: str = "") -> URL:
         """`path` and `query` are percent-encoded already. A path with a leading slash starts at the host's root."""
         query = "&".join(filter(None, [self.base.raw_query_string, query]))
-        if path == endpoints.CREATE and not query:
-            return self._responses
+
         start = str(self.base.origin()) if path.startswith("/") else f"{self.name}/"
         return URL(start + path + (f"?{query}" if query else ""), encoded=True)
 
@@ -186,34 +182,3 @@ class Upstream:
         headers = headers.copy()
         headers["accept-encoding"] = "identity"
         return HttpAnswer(self, await self.open(method, url, headers, body, decode=True), streams)
-
-    async def generate(self, caller: Caller, path: str, body: bytes, purpose: str, lite: str) -> Outcome:
-        """A call of Foldline's own to a model."""
-        headers = with_lite_mark(own_call_headers(caller), lite)
-        headers[PURPOSE_HEADER] = purpose
-        answer = await self.call("POST", self.url(path, caller.query), headers, body, streams=path == endpoints.CREATE)
-        reply, framer = Reply(), sse.Framer()
-        try:
-            if not answer.streamed:
-                reply.take_body(answer.status, await answer.read())
-                pause = answer.headers.get("retry-after", "")[:6]
-                reply.outcome.retry_after = int(pause) if pause.isdecimal() else 0
-                return reply.outcome
-            reply.begin(answer.status)
-            while not reply.over and (chunk := await answer.chunk()):
-                reply.feed(framer.feed(chunk))
-            reply.feed(framer.rest())
-            return reply.outcome
-        finally:
-            await answer.close()
-
-    async def fetch(
-        self, caller: Caller, path: str, query: Sequence[tuple[str, str]] = (), body: bytes | None = None
-    ) -> tuple[int, Json]:
-        """A GET, or a POST if there is a body."""
-        url = self.url(path, "&".join(filter(None, [caller.query, urlencode(query)])))
-        answer = await self.call("POST" if body else "GET", url, own_call_headers(caller), body, streams=False)
-        try:
-            return answer.status, jsonio.load_object(await answer.read())
-        finally:
-            await answer.close()

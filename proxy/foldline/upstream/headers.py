@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 
-from multidict import CIMultiDict, MultiMapping
+from multidict import CIMultiDict
 
-from foldline.formats.responses.models import LITE_HEADER
-from foldline.state.ports import Caller, Headers
+Headers = CIMultiDict[str]
 
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer"}
@@ -25,20 +24,10 @@ def relayed(headers: Mapping[str, str]) -> Headers:
     return passing
 
 
-def caller_of(headers: MultiMapping[str], query: str) -> Caller:
-    return Caller(relayed(headers), query, headers)
-
-
-def with_lite_mark(headers: Headers, mark: str) -> Headers:
-    headers.popall(LITE_HEADER, None)
-    if mark:
-        headers[LITE_HEADER] = mark
-    return headers
-
-
-def own_call_headers(caller: Caller) -> Headers:
-    headers = caller.headers.copy()
-    for name in _NOT_FOR_OWN_CALLS:
+def own_call_headers(sent: Headers, changes: Mapping[str, str]) -> Headers:
+    """The client's, with `changes`. An empty value removes a header."""
+    headers = sent.copy()
+    for name in (*_NOT_FOR_OWN_CALLS, *changes):
         headers.popall(name, None)
-    headers["content-type"] = "application/json"
+    headers.update({"content-type": "application/json"} | {name: value for name, value in changes.items() if value})
     return headers

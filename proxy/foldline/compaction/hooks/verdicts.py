@@ -1,59 +1,70 @@
 """Run the policy's hooks around a compaction, and obey them."""
 
+import aiohttp
+
 from foldline import metrics
 from foldline.compaction.hooks.run import HookFacts, run_hooks
-from foldline.context import decision
+from foldline.context.decision import Decision, phase
 from foldline.errors import ApiError
 from foldline.policy.values import HookEvent
 from foldline.state import accounting
-from foldline.state.accounting import Cause
-from foldline.state.request import Situation
+from foldline.state.accounts import Accounts
+from foldline.state.limits import Limits
+from foldline.state.prompt import Prompt
+from foldline.store.async_store import AsyncStore
 
 
 class StoppedError(Exception):
     """A hook stopped the compaction. The turn goes on without it."""
 
 
-async def before(s: Situation, cause: Cause, implementation: str) -> list[str]:
-    """The texts to keep. Raises StoppedError, or ApiError to stop the turn."""
-    return await _ask(s, "pre_compact", cause, implementation, tokens_after=None, window=None)
+class Hooks:
+    """Asks the hooks, and records an attempt that one of them stops."""
 
+    def __init__(self, store: AsyncStore, accounts: Accounts, limits: Limits) -> None:
+        self._store, self._accounts, self._limits = store, accounts, limits
+        self.session = aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar())
 
-async def after(s: Situation, cause: Cause, implementation: str, tokens_after: int, window: str | None) -> list[str]:
-    return await _ask(s, "post_compact", cause, implementation, tokens_after, window)
+    async def ask(
+        self,
+        prompt: Prompt,
+        decision: Decision,
+        implementation: str,
+        tokens_after: int | None = None,
+        checkpoint: str | None = None,
+    ) -> list[str]:
+        """Before a compaction or, given its size, after it. Returns the texts that the hooks want kept.
 
-
-async def _ask(
-    s: Situation, event: HookEvent, cause: Cause, implementation: str, tokens_after: int | None, window: str | None
-) -> list[str]:
-    if not s.settings.hooks or s.settings.shadow:
-        return []
-    facts = HookFacts(
-        session_id=s.trail.conversation.id,
-        turn_id=s.id,
-        model=s.envelope.model,
-        trigger="auto" if cause.trigger == "auto" else "manual",
-        reason=cause.reason,
-        implementation=implementation,
-        phase=decision.phase(s.view),
-        account=s.resolved.account_name,
-        tokens_before=s.tokens,
-        tokens_after=tokens_after,
-        window_id=window,
-    )
-    verdict = await run_hooks(s.settings.hooks, event, facts, s.services.upstream.session)
-    metrics.FAULTS.labels("hook").inc(verdict.failures)
-    if not verdict.stop:
-        return list(map(s.redact, verdict.keep))
-    stopped = accounting.event(
-        s, "stopped", cause, implementation, tokens_before=s.tokens, tokens_after=s.tokens, detail=f"{event} hook"
-    )
-    if s.account in s.services.accepted:
-        s.services.ledger.note(accounting.conversation(s), stopped)
-    if verdict.stop == "turn":
-        raise refusal(verdict.reason)
-    raise StoppedError(verdict.reason)
-
-
-def refusal(reason: str) -> ApiError:
-    return ApiError(400, "stopped_by_hook", f"A hook of your organisation's Foldline policy stopped this: {reason}")
+        Raises StoppedError, or ApiError to stop the turn.
+        """
+        request = prompt.request
+        if not request.settings.hooks:
+            return []
+        tokens = self._limits.pressure(prompt).tokens
+        facts = HookFacts(
+            session_id=request.conversation.record.id,
+            turn_id=request.id,
+            model=request.model,
+            trigger="auto" if decision.trigger == "auto" else "manual",
+            reason=decision.reason,
+            implementation=implementation,
+            phase=phase(prompt.view),
+            account=request.resolved.account_name,
+            tokens_before=tokens,
+            tokens_after=tokens_after,
+            window_id=checkpoint,
+        )
+        event: HookEvent = "pre_compact" if tokens_after is None else "post_compact"
+        verdict = await run_hooks(request.settings.hooks, event, facts, self.session)
+        metrics.FAULTS.labels("hook").inc(verdict.failures)
+        if not verdict.stop:
+            return list(map(request.redact, verdict.keep))
+        stopped = accounting.event(
+            prompt, "stopped", decision, implementation, (tokens, tokens), detail=f"{event} hook"
+        )
+        if request.account in self._accounts.accepted:
+            self._store.note(accounting.conversation(prompt), stopped)
+        if verdict.stop == "turn" or decision.reason == "client_requested":  # there the compaction is the whole turn
+            text = f"A hook of your organisation's Foldline policy stopped this: {verdict.reason}"
+            raise ApiError(400, "stopped_by_hook", text)
+        raise StoppedError

@@ -7,7 +7,7 @@ from foldline.context.memory import failures, folders, names
 from foldline.context.memory.intents import MOST_STEPS, intent_of
 from foldline.context.memory.outcomes import MOST_ERROR_LINES, CallResult, error_lines, outcome_of
 from foldline.context.memory.state import Intent, PlanStep, State, one_line, put
-from foldline.formats.calls import Redact, call_of, leaves, result_of
+from foldline.formats.calls import Redact, leaves
 from foldline.formats.items import Item, Kind
 
 _MOST_FILES, _MOST_ENTRIES, _MOST_OPEN = 200, 60, 64
@@ -22,13 +22,13 @@ def record(state: State, item: Item, redact: Redact) -> None:
         _message(state, item.kind, redact(item.text))
     if item.kind in (Kind.CALL, Kind.HOSTED):
         state.clock += 1
-        call = call_of(item, redact)
+        call = item.call(redact)
         intent = intent_of(call, state.folder)
         names.note_call(state, call, intent)
         put(state.unanswered, key, intent, _MOST_OPEN)
     if item.kind in (Kind.RESULT, Kind.HOSTED):
         intent = state.unanswered.get(key) or Intent("look", "an earlier call")
-        outcome = outcome_of(result_of(item, redact), intent.purpose, redact)
+        outcome = outcome_of(item.result(redact), intent.purpose, redact)
         folders.from_call(state, intent, outcome.text)
         state.unanswered.pop(key, None)
         names.note_result(state, outcome, intent)

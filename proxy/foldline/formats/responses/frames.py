@@ -1,13 +1,18 @@
 """WebSocket mode's own frames: lanes, steering and errors."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from foldline.codec import jsonio
 from foldline.codec.jsonio import Json, as_list, as_object, as_text
+from foldline.errors import ApiError
+from foldline.formats.body import read_envelope
 from foldline.formats.items import Item
+from foldline.formats.responses.envelope import SOCKET_ONLY, ResponsesEnvelope, of_responses
+from foldline.formats.responses.format import RESPONSES
+from foldline.formats.responses.items import ResponsesItem, message
 from foldline.formats.responses.reply import FINAL_EVENTS
-from foldline.formats.responses.request import plain_input
 
 CREATE, STEER = "response.create", "response.steer"
 STEER_ACCEPTED, STEER_FAILED = "response.steer.accepted", "response.steer.failed"
@@ -19,6 +24,8 @@ _ASIDE = ("response.steer", "content_part_buffer", "response.content_part_buffer
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """One WebSocket message, in either direction."""
+
     data: bytes
     type: str
     lane: str
@@ -63,7 +70,11 @@ class Frame:
     @property
     def steering_input(self) -> list[Item]:
         given = (as_object(self.fields.get("steer")) or self.fields).get("input")
-        return plain_input(given) or [Item.of(as_object(value)) for value in as_list(given)]
+        return (
+            [message(given)]
+            if isinstance(given, str)
+            else [ResponsesItem.of(as_object(value)) for value in as_list(given)]
+        )
 
     def steering(self, response_id: str) -> bytes:
         """This steering frame, about another id."""
@@ -87,3 +98,23 @@ def successor_request(create: bytes, previous: str) -> bytes:
     """What the upstream in effect does when steering starts a response: the last settings, and no input."""
     fields = jsonio.encoded_members(create)
     return jsonio.join_object(fields | {"previous_response_id": jsonio.dumps(previous), "input": b"[]"})
+
+
+def envelope_if(frame: bytes, mark: bytes) -> ResponsesEnvelope | None:
+    """The envelope of a frame that holds `mark`. Most frames are told apart without parsing."""
+    if mark in frame:
+        with suppress(ValueError, RecursionError, ApiError):
+            return of_responses(read_envelope(frame, RESPONSES))
+    return None
+
+
+def warm_up_in(frame: bytes) -> ResponsesEnvelope | None:
+    """The frame's envelope, if it asks for no output."""
+    envelope = envelope_if(frame, b'"generate"')
+    return envelope if envelope and envelope.warms_up else None
+
+
+def over_http(frame: bytes) -> bytes:
+    """A `response.create` as the body of a streamed request."""
+    fields = {name: value for name, value in jsonio.encoded_members(frame).items() if name not in SOCKET_ONLY}
+    return jsonio.join_object(fields | {"stream": b"true"})

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from foldline.codec.jsonio import Json, as_list, as_object, as_text
 from foldline.formats import steps
-from foldline.formats.items import Item, Kind, message, total_tokens
+from foldline.formats.items import Item, Kind, total_tokens
+from foldline.formats.responses.items import message
 from foldline.formats.responses.toolsets import Toolset
 
 _SETTINGS = ("reasoning", "text")

@@ -10,9 +10,11 @@ import time
 
 from foldline.codec import jsonio, sse
 from foldline.codec.jsonio import Json, as_object, as_text
-from foldline.formats.responses import failures
-from foldline.formats.responses.outcome import Outcome
-from foldline.formats.responses.rounds import Disguise
+from foldline.formats import errors
+from foldline.formats.envelope import Changes, Envelope
+from foldline.formats.responses.envelope import of_responses
+from foldline.formats.responses.outcome import ResponsesOutcome
+from foldline.formats.responses.rounds import RoundMerger
 
 FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
@@ -21,11 +23,13 @@ _SILENT_EVENTS = ("", "keepalive", "ping")
 _MARKS = (b'"response"', b'"item"', b'"error"')
 
 
-class Reply:
+class ResponsesReply:
+    """A `Reply` for the Responses API, streamed or not."""
+
     def __init__(self, *, hold: bool = True) -> None:
-        self.disguise = Disguise()
+        self.rounds = RoundMerger()
         self.started = False  # the client has been given bytes
-        self.outcome = Outcome(0)
+        self.outcome = ResponsesOutcome(0)
         self._hold = hold
         self._sequence = 0
         self._shown: Json = {}
@@ -34,16 +38,16 @@ class Reply:
 
     def begin(self, status: int) -> None:
         """Starts a round: one upstream call."""
-        self.outcome = Outcome(status)
+        self.outcome = ResponsesOutcome(status)
         self._held: list[bytes] = []
         self._final, self._final_event, self._trailer = b"", Json(), b""
         self._hidden: set[object] = set()  # ids of hidden items
         self._hidden_indexes: list[int] = []
         self._resumed = self.started
-        self._renumbers = self.started or bool(self.disguise.earlier)
+        self._renumbers = self.started or bool(self.rounds.earlier)
         self.has_output = False  # the client has seen some of this round
         if not self.started:
-            self._sequence, self.disguise.id = 0, ""
+            self._sequence, self.rounds.id = 0, ""
 
     @property
     def over(self) -> bool:
@@ -51,6 +55,17 @@ class Reply:
         return outcome.ended or bool(
             outcome.error and not self.has_output and (outcome.status >= 400 or outcome.overflow)
         )
+
+    @property
+    def called_hidden_tool(self) -> bool:
+        return any(map(self.rounds.hides, self.outcome.output_values))
+
+    def expect(self, envelope: Envelope, changes: Changes, hidden_tool: str) -> None:
+        self.rounds.hidden_tool = hidden_tool
+        self.rounds.echo(of_responses(envelope), list(changes))
+
+    def next_round(self) -> None:
+        self.rounds.next_round(self.outcome.response, self.outcome.output_values)
 
     def feed(self, frames: bytes) -> bytes:
         """Takes whole frames, and gives what the client may see now."""
@@ -70,18 +85,18 @@ class Reply:
     def take_body(self, status: int, body: bytes) -> None:
         """A round that came as one JSON body."""
         self.begin(status)
-        self.outcome, self._final = Outcome.of_body(status, failures.load_answer(status, body)), body
+        self.outcome, self._final = ResponsesOutcome.of_body(status, errors.load_answer(status, body)), body
 
     def body(self) -> bytes:
         response = self.outcome.response
-        shown = self.disguise.response(response, self.outcome.output_values) if response else response
+        shown = self.rounds.response(response, self.outcome.output_values) if response else response
         return self._final if shown == response else jsonio.dumps(shown)
 
     def finish(self) -> bytes:
         """The end of the stream."""
         opening, event = self._release(), self._final_event
         if event:
-            shown = self.disguise.response(self.outcome.response, self.outcome.output_values)
+            shown = self.rounds.response(self.outcome.response, self.outcome.output_values)
             return opening + self._edited(self._final, event, event | {"response": shown}) + self._trailer
         return opening + self._trailer
 
@@ -99,13 +114,13 @@ class Reply:
         kind = as_text(event.get("type"))
         if kind in FINAL_EVENTS:
             self.outcome.response, self.outcome.ended = as_object(event.get("response")), True
-            self.outcome.error = self.outcome.error or failures.error_in(event)
+            self.outcome.error = self.outcome.error or errors.error_in(event)
             self._final, self._final_event = frame, event
             return b""
         if kind in OPENING_EVENTS:
             return self._opening(frame, event)
         if kind == "error" or (not kind and "error" in event):
-            self.outcome.error = failures.error_in(event)
+            self.outcome.error = errors.error_in(event)
             self.outcome.status = jsonio.as_count(event.get("status")) or self.outcome.status
             if self.over:
                 self._trailer = frame
@@ -124,20 +139,20 @@ class Reply:
         self.outcome.response = as_object(event.get("response"))
         if self._resumed:
             return b""
-        self._shown = self.disguise.response(self.outcome.response)
+        self._shown = self.rounds.response(self.outcome.response)
         self._held.append(self._edited(frame, event, event | {"response": self._shown}))
         return self._release() if self.started or not self._hold else b""
 
     def _release(self) -> bytes:
         if not self.started:
-            self.started, self.disguise.id = True, self.outcome.id
-            self._held += map(self._numbered, item_events(self.disguise.earlier))
+            self.started, self.rounds.id = True, self.outcome.id
+            self._held += map(self._numbered, item_events(self.rounds.earlier))
         held, self._held = b"".join(self._held), []
         return held
 
     def _is_hidden(self, event: Json) -> bool:
         item, index = as_object(event.get("item")), event.get("output_index")
-        if self.disguise.hides(item):
+        if self.rounds.hides(item):
             if not self._renumbers:
                 self._sequence, self._renumbers = jsonio.as_count(event.get("sequence_number")), True
             self._hidden.add(as_text(item.get("id")))
@@ -149,7 +164,7 @@ class Reply:
     def _reindexed(self, event: Json) -> Json:
         if not (self._renumbers and isinstance(index := event.get("output_index"), int)):
             return event
-        shift = len(self.disguise.earlier) - sum(hidden < index for hidden in self._hidden_indexes)
+        shift = len(self.rounds.earlier) - sum(hidden < index for hidden in self._hidden_indexes)
         return event | {"output_index": index + shift}
 
     def _edited(self, frame: bytes, event: Json, shown: Json) -> bytes:

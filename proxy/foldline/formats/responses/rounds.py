@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 
 from foldline.codec.jsonio import Json, as_count, as_list, as_object, as_text
-from foldline.formats.responses.request import Envelope
+from foldline.formats.responses.envelope import ResponsesEnvelope
 
 _ECHOED = ("previous_response_id", "conversation", "context_management", "tool_choice")
 
 
 @dataclass
-class Disguise:
+class RoundMerger:
+    """What the upstream's latest response lacks, or must not show, to be the one that the client asked for."""
+
     hidden_tool: str = ""
     echoes: Json = field(default_factory=dict)  # fields of the request that the upstream didn't get
     id: str = ""  # set once the client has seen one
@@ -18,7 +20,7 @@ class Disguise:
     earlier_usage: list[Json] = field(default_factory=list)
 
     @classmethod
-    def load(cls, saved: Json) -> "Disguise":
+    def load(cls, saved: Json) -> "RoundMerger":
         """The keys are part of the version of the link's notes, which hold them."""
         keys = ("hidden_tool", "echoes", "id", "earlier", "earlier_ids", "earlier_usage")
         return cls(*(saved[key] for key in keys))
@@ -34,7 +36,7 @@ class Disguise:
             "earlier_usage": self.earlier_usage,
         }
 
-    def echo(self, envelope: Envelope, changed: list[str]) -> None:
+    def echo(self, envelope: ResponsesEnvelope, changed: list[str]) -> None:
         self.echoes = {name: envelope.values[name] for name in _ECHOED if name in changed and envelope.values.get(name)}
         if "tool_choice" in changed:
             self.echoes.setdefault("tool_choice", "auto")

@@ -1,10 +1,12 @@
 """Credentials inside tool definitions, such as an `mcp` tool's. They must reach the upstream, and never the store."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from foldline.codec.jsonio import Json, as_list, as_object, as_text
 from foldline.formats.items import Item
+
+AnyItem = TypeVar("AnyItem", bound=Item)
 
 _SECRET_FIELDS = ("authorization", "headers", "domain_secrets")
 _HOLDERS = ("additional_tools", "tool_search_output", "configuration_update")
@@ -15,20 +17,21 @@ def may_hold_secrets(item: Item) -> bool:
     return item.type in _HOLDERS and any(mark in item.raw for mark in _MARKS)
 
 
-def named_secrets(tools: object) -> Iterator[tuple[str, str]]:
+def named_secrets(tools: object) -> list[tuple[str, str]]:
     """Each header or secret in a list of tools, with its name."""
+    found: list[tuple[str, object]] = []
     for tool in _secret_tools(tools):
-        yield "authorization", as_text(tool.get("authorization"))
-        yield from ((name, as_text(value)) for name, value in as_object(tool.get("headers")).items())
         policy = as_object(as_object(tool.get("environment")).get("network_policy"))
-        yield from (("secret", as_text(as_object(each).get("value"))) for each in as_list(policy.get("domain_secrets")))
+        found += [("authorization", tool.get("authorization")), *as_object(tool.get("headers")).items()]
+        found += [("secret", as_object(each).get("value")) for each in as_list(policy.get("domain_secrets"))]
+    return [(name, as_text(value)) for name, value in found]
 
 
 def tools_without_secrets(tools: object) -> Any:
     return _map_tools(tools, _stripped)
 
 
-def without_secrets(item: Item) -> Item:
+def without_secrets(item: AnyItem) -> AnyItem:
     return _with_tools(item, _stripped) if may_hold_secrets(item) else item
 
 
@@ -59,7 +62,7 @@ def _secret_tools(tools: object) -> list[Json]:
     return found
 
 
-def _with_tools(item: Item, change: Callable[[Json], Json]) -> Item:
+def _with_tools(item: AnyItem, change: Callable[[Json], Json]) -> AnyItem:
     tools = item.value.get("tools")
     changed = _map_tools(tools, change)
     return item if changed == tools else item.edited(tools=changed)

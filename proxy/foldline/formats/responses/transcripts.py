@@ -11,6 +11,7 @@ from typing import Any
 from foldline.codec import jsonio
 from foldline.codec.jsonio import Json, as_count, as_list, as_object, as_text
 from foldline.formats.items import Item, Kind
+from foldline.formats.responses.items import ResponsesItem
 
 _FORMATS = "expected a Codex rollout, a list of Responses API items, or a request body with 'input'"
 _KEPT_FIELDS = ("instructions", "tools", "reasoning", "text", "max_output_tokens")
@@ -97,7 +98,7 @@ def _rollout(records: list[Json]) -> Transcript:
 
 
 def _items(values: list[Any]) -> list[Item]:
-    items = [Item.of(as_object(value)) for value in values]
+    items = [ResponsesItem.of(as_object(value)) for value in values]
     for number, (item, value) in enumerate(zip(items, values, strict=True), 1):
         if item.type == "message" and (item.kind is Kind.OTHER or "tool_calls" in value):
             raise ValueError(f"item {number} is not a Responses API message (Chat Completions can't be replayed)")

@@ -7,18 +7,19 @@ import aiohttp
 from aiohttp import WSMsgType, web
 from multidict import CIMultiDict
 
-from foldline.compaction.compactor import MANUAL_HEADER
 from foldline.context import clients
-from foldline.engine.engine import Engine, own_fault, refuse
-from foldline.engine.resolve import UnreadableError
-from foldline.errors import ApiError
+from foldline.engine.engine import own_fault, refuse
+from foldline.engine.orders import MANUAL_HEADER
+from foldline.errors import ApiError, UnreadableError
 from foldline.formats.responses import endpoints, frames
-from foldline.formats.responses.frames import Frame
-from foldline.formats.responses.request import warm_up_in
+from foldline.formats.responses.format import RESPONSES
+from foldline.formats.responses.frames import Frame, warm_up_in
+from foldline.responses.api import ResponsesApi
+from foldline.responses.links import LaneMemory, SocketTurn
 from foldline.responses.websocket.lanes import Lane, LaneSink
-from foldline.responses.websocket.transports import BridgeLine, SocketLine
-from foldline.server import passthrough
-from foldline.state.ports import Caller, Incoming, LaneMemory
+from foldline.responses.websocket.transports import BridgeTransport, SocketTransport
+from foldline.upstream import websockets
+from foldline.upstream.caller import Caller
 from foldline.upstream.client import HandshakeRefusedError
 
 _MOST_LANES, _MOST_WAITING = 32, 64
@@ -26,24 +27,26 @@ _NO_WEBSOCKET = (400, 404, 405, 426, 501)
 
 
 class Connection:
-    def __init__(self, engine: Engine, caller: Caller, door: str) -> None:
-        self._engine, self._caller, self._door = engine, caller, door
+    """One client's socket (the near one), with the upstream's (the far one) if it has WebSocket mode."""
+
+    def __init__(self, api: ResponsesApi, caller: Caller, door: str) -> None:
+        self._api, self._caller, self._door = api, caller, door
         self._lanes: dict[str, Lane] = {}
         self._memories: list[LaneMemory] = []
         self._turns: set[asyncio.Task[None]] = set()
         self._far: aiohttp.ClientWebSocketResponse | None = None
 
     async def serve(self, request: web.Request) -> web.WebSocketResponse:
-        upstream, headers = self._engine.services.upstream, CIMultiDict[str]()
+        headers = CIMultiDict[str]()
         try:
-            self._far, headers = await passthrough.connect(upstream, request, self._caller, endpoints.CREATE)
+            self._far, headers = await websockets.connect(self._caller, endpoints.CREATE)
         except (HandshakeRefusedError, ApiError) as error:
             if error.status not in _NO_WEBSOCKET:
                 raise
         if clients.is_codex(self._caller.seen):
             # A socket has one set of headers, so Codex is told now what a checkpoint would tell it.
             headers.update(clients.REASONING_COUNTED)
-        self._near = passthrough.accepting(self._far, headers)
+        self._near = websockets.accepting(self._far, headers)
         listening = asyncio.create_task(self._listen(self._far)) if self._far is not None else None
         try:
             await self._near.prepare(request)
@@ -81,22 +84,25 @@ class Connection:
             return await self._refuse(frame.lane, "invalid_frame", f"This upstream takes only {frames.CREATE}.")
         if frame.type == frames.STEER:
             for lane in self._lanes.values():
-                if lane.sink.shown == frame.steered and isinstance(lane.line, SocketLine):
+                if lane.sink.shown == frame.steered and isinstance(lane.transport, SocketTransport):
                     lane.steers.append(frame.steering_input)
-                    data = data if lane.line.current == frame.steered else frame.steering(lane.line.current)
+                    data = data if lane.transport.current == frame.steered else frame.steering(lane.transport.current)
         with suppress(ConnectionError):  # the listener tells the client
             await self._far.send_frame(data, WSMsgType.TEXT)
         return None
 
     async def _refuse(self, lane: str, code: str, text: str) -> None:
-        await refuse(LaneSink(self._near, lane), ApiError(400, code, text))
+        await refuse(LaneSink(self._near, lane), RESPONSES, ApiError(400, code, text))
 
     def _lane(self, name: str) -> Lane:
         if name not in self._lanes:
-            upstream = self._engine.services.upstream
-            line = BridgeLine(upstream, self._caller) if self._far is None else SocketLine(self._far, upstream)
+            transport = (
+                BridgeTransport(self._caller)
+                if self._far is None
+                else SocketTransport(self._far, self._caller.upstream)
+            )
             self._memories.append(LaneMemory(neighbours=self._memories))
-            self._lanes[name] = Lane(line, LaneSink(self._near, name), self._memories[-1])
+            self._lanes[name] = Lane(transport, LaneSink(self._near, name), self._memories[-1])
         return self._lanes[name]
 
     def _begin_turn(self, lane: Lane, data: bytes | None) -> None:
@@ -107,36 +113,32 @@ class Connection:
     async def _turn(self, lane: Lane, data: bytes | None) -> None:
         """`data` is None for a response that steering began."""
         async with lane.turn:
-            lane.line.request = data or frames.successor_request(lane.line.request, lane.sink.shown)
-            queued, lane.queued = lane.queued, []
-            incoming = Incoming(
-                self._door,
-                self._caller,
-                lane.line.request,
-                lane.line,
-                queued=queued,
-                lane=lane.memory,
-                under_way=not data,
+            lane.transport.request = data or frames.successor_request(lane.transport.request, lane.sink.shown)
+            turn, latest = (
+                SocketTurn(lane.transport, lane.memory, lane.queued, is_under_way=not data),
+                lane.memory.latest,
             )
-            latest = lane.memory.latest
+            lane.queued = []
             with suppress(ConnectionError):
                 try:
-                    await self._engine.respond(incoming, lane.sink)
+                    await self._api.respond(
+                        self._door, self._caller, lane.transport.request, lane.transport, lane.sink, turn
+                    )
                 except UnreadableError:
                     await self._refuse(lane.sink.lane, "invalid_frame", "Foldline could not read this frame as JSON.")
                 except ConnectionError:
                     raise
                 except Exception as error:
-                    await refuse(lane.sink, own_fault(error))
+                    await refuse(lane.sink, RESPONSES, own_fault(error))
                 if lane.memory.latest == latest:  # as upstream, a failed turn evicts the response before it
                     lane.memory.latest, lane.memory.chain = "", None
                 while lane.asides:
                     await lane.sink.frame(lane.asides.pop(0))
-            if MANUAL_HEADER in self._caller.seen and not warm_up_in(lane.line.request):  # once, not at each turn
+            if MANUAL_HEADER in self._caller.seen and not warm_up_in(lane.transport.request):  # once, not at each turn
                 seen = CIMultiDict(self._caller.seen)
                 del seen[MANUAL_HEADER]
                 self._caller = self._caller._replace(seen=seen)
-            if isinstance(lane.line, SocketLine) and lane.line.is_stuck:
+            if isinstance(lane.transport, SocketTransport) and lane.transport.is_stuck:
                 await self._hang_up()  # its late events would be taken for the next response's
 
     async def _listen(self, far: aiohttp.ClientWebSocketResponse) -> None:
@@ -145,24 +147,24 @@ class Connection:
                 if message.type is WSMsgType.TEXT:
                     await self._from_upstream(Frame.read(message.data.encode()))
         for lane in self._lanes.values():
-            if isinstance(lane.line, SocketLine) and lane.line.answer:
-                await lane.line.answer.break_off()
+            if isinstance(lane.transport, SocketTransport) and lane.transport.answer:
+                await lane.transport.answer.break_off()
         if self._turns:
             await asyncio.wait(self._turns)
-        await self._near.close(code=passthrough.passed_on(far.close_code))
+        await self._near.close(code=websockets.passed_on(far.close_code))
 
     async def _from_upstream(self, frame: Frame) -> None:
         lane = self._lanes.get(frame.lane)
-        if not (lane and isinstance(lane.line, SocketLine)):
+        if not (lane and isinstance(lane.transport, SocketTransport)):
             return await self._near.send_frame(frame.data, WSMsgType.TEXT)
         if frame.is_aside:
-            data = lane.note_steering(lane.line, frame)
-            if lane.turn.locked() and lane.line.answer and lane.line.answer.over:
+            data = lane.note_steering(lane.transport, frame)
+            if lane.turn.locked() and lane.transport.answer and lane.transport.answer.over:
                 return lane.asides.append(data)
             return await lane.sink.frame(data)
-        if frame.type == frames.CREATED and lane.queued and lane.line.is_idle:
-            lane.line.unasked.append(lane.line.expect())
+        if frame.type == frames.CREATED and lane.queued and lane.transport.is_idle:
+            lane.transport.unasked.append(lane.transport.expect())
             self._begin_turn(lane, None)
-        if not await lane.line.deliver(frame):
+        if not await lane.transport.deliver(frame):
             await lane.sink.frame(frame.data)
         return None

@@ -5,13 +5,14 @@ import asyncio
 import aiohttp
 from multidict import CIMultiDict
 
-from foldline.codec import jsonio, sse
+from foldline.codec import sse
+from foldline.engine.ports import Answer
 from foldline.errors import ApiError
-from foldline.formats.responses import endpoints, models, reply, request
+from foldline.formats.responses import endpoints, frames, reply
 from foldline.formats.responses.frames import CREATED, ERROR, Frame
-from foldline.state.ports import Answer, Caller, Headers
+from foldline.upstream.caller import Caller
 from foldline.upstream.client import NETWORK_ERRORS, Upstream
-from foldline.upstream.headers import own_call_headers, with_lite_mark
+from foldline.upstream.headers import Headers
 
 _BUFFERED_FRAMES = 4_096  # past this the upstream's socket waits for the client
 _FAILED_EVENT_SECONDS = 2  # how long `response.failed` may lag behind `error`
@@ -66,16 +67,16 @@ class SocketAnswer:
     async def read(self) -> bytes:
         return await self.chunk()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         """A failed response's last event must not be taken for the next one's."""
         while self._erred and await self.chunk():
             pass
 
 
-class SocketLine:
+class SocketTransport:
     """One lane of the upstream's socket."""
 
-    is_socket = passes_ids = True
+    passes_ids = True
 
     def __init__(self, socket: aiohttp.ClientWebSocketResponse, upstream: Upstream) -> None:
         self._socket, self._upstream = socket, upstream
@@ -125,29 +126,29 @@ class SocketLine:
 
 
 class _WarmUp(SocketAnswer):
+    """Foldline's own answer to a warm-up, where the upstream has no socket to warm."""
+
     def __init__(self, model: str) -> None:
         super().__init__(0)
         self._frames.put_nowait(reply.as_stream(reply.own_response(model, [], 0, 0)))
         self.over = True
 
 
-class BridgeLine:
+class BridgeTransport:
     """For an upstream with no WebSocket. It may keep no state either, so each turn carries its whole context."""
 
-    is_socket, passes_ids = True, False
+    passes_ids = False
 
-    def __init__(self, upstream: Upstream, caller: Caller) -> None:
-        self._upstream, self._caller = upstream, caller
-        self.request = b""
+    def __init__(self, caller: Caller) -> None:
+        self._caller, self.request = caller, b""
 
     def holds(self, response_id: str, stored: bool) -> bool:
         return False
 
     async def send(self, body: bytes | None) -> Answer:
         body = body or self.request
-        if warm_up := request.warm_up_in(body):
+        if warm_up := frames.warm_up_in(body):
             return _WarmUp(warm_up.model)
-        url = self._upstream.url(endpoints.CREATE, self._caller.query)
-        lite = models.lite_mark(jsonio.load_object(body) if b"responses_lite" in body else {}, self._caller.seen)
-        headers = with_lite_mark(own_call_headers(self._caller), lite)
-        return await self._upstream.call("POST", url, headers, request.over_http(body), streams=True)
+        marked = frames.envelope_if(body, b"responses_lite")
+        headers = marked.own_call_headers(self._caller.seen, marked.model) if marked else {}
+        return await self._caller.post(endpoints.CREATE, frames.over_http(body), headers)

@@ -53,7 +53,7 @@ class Redirect:
             for route in self.routes:
                 own = replace(options, upstream=str(route.base), host="127.0.0.1", port=0, door="intercept")
                 proxy = await stack.enter_async_context(serving(own))
-                upstream = proxy.engine.services.upstream
+                upstream = proxy.upstream
                 if is_own_proxy(upstream.proxy, own_ports):
                     upstream.proxy = None
                 self.proxies[route] = proxy

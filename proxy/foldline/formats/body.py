@@ -1,0 +1,98 @@
+"""Read a request's body into its envelope and its items, within Foldline's limits."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from foldline.codec import jsonio
+from foldline.codec.jsonio import Json
+from foldline.codec.reader import Reader
+from foldline.errors import ApiError
+from foldline.formats.envelope import Envelope
+from foldline.formats.items import Item, Sketch
+from foldline.formats.protocols import Format
+
+MAX_ITEMS = 1_000_000
+_SMALL_ITEM = 1_000  # bytes
+
+
+class Span(NamedTuple):
+    """An item, and the byte of the body at which the element that holds it ends."""
+
+    item: Item
+    end: int
+
+
+class _Parsed(NamedTuple):
+    """An element of the history that is yet to be made into items."""
+
+    value: object
+    raw: bytes
+    end: int
+
+    def spans(self, format: Format) -> list[Span]:
+        return [Span(item, self.end) for item in format.split(self.raw, jsonio.check_depth(self.value, self.raw))]
+
+
+def read_request(body: bytes, format: Format, sketches: Sequence[Sketch] = ()) -> tuple[Envelope, list[Span]]:
+    """Raises ValueError if `body` isn't a JSON object. An item isn't parsed if the sketch in its place is of it."""
+    found: list[Span | _Parsed] = []
+
+    def read_history(reader: Reader) -> None:
+        found.clear()
+        for count, _ in enumerate(reader.entries(b"]")):
+            check_count(count + 1)
+            if count < len(sketches) and (item := sketches[count].item_at(body, reader.at)):
+                reader.skip(item.size)
+                found.append(Span(item, reader.at))
+            else:
+                # A large value is let go at once. Small ones wait, so that too many are refused at little cost.
+                parsed = _Parsed(*reader.value(), reader.at)
+                found.extend(parsed.spans(format) if len(parsed.raw) > _SMALL_ITEM else [parsed])
+
+    envelope = _read_fields(body, format, read_history)
+    spans = (span for each in found for span in ([each] if isinstance(each, Span) else each.spans(format)))
+    return envelope, list(spans) if envelope.history_at else []
+
+
+def read_envelope(body: bytes, format: Format) -> Envelope:
+    def skip_history(reader: Reader) -> None:
+        for count, _ in enumerate(reader.entries(b"]")):
+            check_count(count + 1)
+            reader.value()
+
+    return _read_fields(body, format, skip_history)
+
+
+def _read_fields(body: bytes, format: Format, read_history: Callable[[Reader], None]) -> Envelope:
+    """As in most parsers, the last of a repeated key counts."""
+    reader, encoded, values, history_at = Reader(body), dict[str, bytes](), Json(), 0
+    reader.expect(b"{")
+    for _ in reader.entries(b"}"):
+        if not isinstance(name := reader.value()[0], str):
+            raise ValueError(f"expected a key before byte {reader.at}")
+        reader.expect(b":")
+        reader.skip_space()
+        if name == format.history_key and reader.takes(b"["):
+            history_at, encoded[name] = reader.at, b"[]"
+            values.pop(name, None)
+            read_history(reader)
+        else:
+            history_at = 0 if name == format.history_key else history_at
+            values[name], encoded[name] = reader.value()
+    reader.skip_space()
+    if reader.at != len(body):
+        raise ValueError(f"extra data at byte {reader.at}")
+    return format.envelope(encoded, jsonio.check_depth(values, body), history_at)
+
+
+def read_items(body: bytes, format: Format, at: int, *, resumed: bool = False) -> Iterator[Span]:
+    """The history's items from byte `at`, which is just inside its bracket or, if `resumed`, just past an element."""
+    reader = Reader(body, at)
+    for count, _ in enumerate(reader.entries(b"]", resumed=resumed)):
+        check_count(count)
+        yield from _Parsed(*reader.value(), reader.at).spans(format)
+
+
+def check_count(items: int) -> None:
+    if items > MAX_ITEMS:
+        raise ApiError(413, "too_many_items", f"The input has over {MAX_ITEMS:,} items, Foldline's limit.", "input")

@@ -1,0 +1,6 @@
+"""Every wire format, by the name that the store knows it by."""
+
+from foldline.formats.protocols import Format
+from foldline.formats.responses.format import RESPONSES
+
+FORMATS: dict[str, Format] = {each.name: each for each in (RESPONSES,)}
