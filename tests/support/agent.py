@@ -1,4 +1,7 @@
-"""A scripted client that holds one conversation over any transport, and knows nothing of Foldline."""
+"""A scripted client that holds one conversation over any transport, and knows nothing of Foldline.
+
+Its history, its fields and its replies' output are in Responses shape, whichever format goes over the wire.
+"""
 
 from dataclasses import dataclass, field
 
@@ -6,9 +9,19 @@ import aiohttp
 
 from foldline.codec import jsonio
 from tests.support import items
+from tests.support.chat.client import ChatClient
+from tests.support.messages.client import MessagesClient
+from tests.support.native import NativeReply, sse_frames
 from tests.support.upstream import DONE, MODEL
 
 TRANSPORTS = ("history", "history_plain", "chain", "conversation", "websocket")
+NATIVE_TRANSPORTS = {
+    "chat": ChatClient,
+    "chat_plain": ChatClient,
+    "chat_strict": lambda: ChatClient(strict=True),
+    "messages": MessagesClient,
+    "messages_plain": MessagesClient,
+}
 TASK = "Fix the failing test. Never edit the vendor folder."
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "error")
 
@@ -45,19 +58,23 @@ class Reply:
 
 
 def parse_sse(data):
-    return [jsonio.loads(line[5:]) for line in data.splitlines() if line.startswith(b"data:")]
+    lines = [line for line in data.splitlines() if line.startswith(b"data:")]
+    return [jsonio.loads(line[5:]) for line in lines if line != b"data: [DONE]"]
 
 
 class Agent:
-    """Use inside `async with`. `fields` go into each request body; `url`, `key` and `headers` may be changed."""
+    """Use inside `async with`. `fields` go into each request body; `url`, `key` and `headers` may be changed.
+
+    On Chat and Messages, `native` has that client's switches.
+    """
 
     def __init__(self, url, transport="history", *, key="sk-test", seed=0, headers=None, **fields):
-        assert transport in TRANSPORTS
+        self.native = None if transport in TRANSPORTS else NATIVE_TRANSPORTS[transport]()
         self.url, self.transport, self.key, self.seed, self.headers = url, transport, key, seed, headers or {}
         self.fields = {"model": MODEL, "instructions": "You are a careful engineer.", "tools": [items.SHELL]}
         self.fields |= {
             "store": transport in ("chain", "conversation"),
-            "stream": transport != "history_plain",
+            "stream": not transport.endswith("_plain"),
         } | fields
         self.history, self.replies = [], []
         self.previous = self.conversation = self._socket = None
@@ -72,10 +89,13 @@ class Agent:
 
     @property
     def open_calls(self):
-        answered = {item.get("call_id") for item in self.history if item.get("type") == "function_call_output"}
-        return [
-            item for item in self.history if item.get("type") == "function_call" and item["call_id"] not in answered
-        ]
+        waiting = {}  # in order, because some servers repeat ids
+        for item in self.history:
+            if item.get("type") == "function_call":
+                waiting[item["call_id"]] = item
+            elif item.get("type") == "function_call_output":
+                waiting.pop(item.get("call_id"), None)
+        return list(waiting.values())
 
     async def step(self, tokens=300, *, output=None, **options):
         """Answer the open calls with `output`, or with seeded text of about `tokens`. With none open, give a task."""
@@ -99,7 +119,7 @@ class Agent:
         if self.transport == "websocket":
             reply = await self._exchange(body, headers)
         else:
-            reply = await self.request("POST", "/responses", body, headers)
+            reply = await self.post(body, headers)
         self.replies.append(reply)
         if reply.ok:
             self.history += [*new, *reply.output]
@@ -109,12 +129,35 @@ class Agent:
         assert reply.ok or not check, f"request {len(self.replies)} failed with {reply.status}: {reply.error}"
         return reply
 
+    def written(self, body):
+        """A Responses body as this client would send it."""
+        if not self.native:
+            return body
+        return self.native.body({name: value for name, value in body.items() if name != "input"}, body["input"])
+
+    async def post(self, body, headers=None):
+        """A Responses body, sent over HTTP in this client's format. The history is left alone."""
+        if not self.native:
+            return await self.request("POST", "/responses", body, headers)
+        return await self.post_native(self.written(body), headers)
+
+    async def post_native(self, body, headers=None):
+        """A Chat or Messages body, sent as it is. A malformed answer fails an assertion."""
+        answer, raw = await self._fetch("POST", self.native.path, body, headers)
+        reply = NativeReply(answer.status, answer.headers, raw)
+        if answer.content_type == "text/event-stream":
+            frames = sse_frames(raw)
+            reply.chunks, reply.body = [chunk for _, chunk in frames], self.native.assemble(frames, body)
+        else:
+            reply.body = jsonio.load_object(raw)
+        if reply.status == 200 and not reply.error:
+            assert bool(reply.chunks) == bool(body.get("stream")), "it is a stream exactly if one was asked for"
+            reply.response = self.native.read(reply.body)
+        return reply
+
     async def request(self, method, path, body=None, headers=None):
         """Any HTTP request under the base URL. `body` is a JSON value, or bytes."""
-        data = body if body is None or isinstance(body, bytes) else jsonio.dumps(body)
-        headers = {"content-type": "application/json"} | self._headers(headers)
-        async with self.session.request(method, self.url + path, data=data, headers=headers) as answer:
-            raw = await answer.read()
+        answer, raw = await self._fetch(method, path, body, headers)
         if answer.content_type == "text/event-stream":
             return Reply(answer.status, answer.headers, events=parse_sse(raw), raw=raw)
         return Reply(answer.status, answer.headers, jsonio.load_object(raw), raw=raw)
@@ -125,8 +168,15 @@ class Agent:
             await self._socket.close()
             self._socket = self.previous = None
 
+    async def _fetch(self, method, path, body, headers):
+        data = body if body is None or isinstance(body, bytes) else jsonio.dumps(body)
+        headers = {"content-type": "application/json"} | self._headers(headers)
+        async with self.session.request(method, self.url + path, data=data, headers=headers) as answer:
+            return answer, await answer.read()
+
     def _headers(self, extra):
-        return {"authorization": f"Bearer {self.key}"} | self.headers | (extra or {})
+        own = self.native.headers(self.key) if self.native else {"authorization": f"Bearer {self.key}"}
+        return own | self.headers | (extra or {})
 
     def _outputs(self, text):
         return [items.function_output(call, text) for call in self.open_calls]

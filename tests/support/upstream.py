@@ -1,6 +1,7 @@
-"""The strict fake Responses API that tests run against: the shipped simulator, plus all that only tests need.
+"""The strict fake API that tests run against: the shipped simulator, plus all that only tests need.
 
 Every field of `FakeUpstream` is a switch that a test may set at any time (`tls` only before it starts).
+Chat Completions and Messages have further switches, on `upstream.chat` and `upstream.messages`.
 """
 
 import asyncio
@@ -18,7 +19,8 @@ from foldline.simulator.billing import text_of
 from foldline.simulator.rules import OverflowRefusal, Refusal
 from foldline.simulator.server import SimulatedCall, Simulator, json_answer, own_input, refusal_answer, scripted
 from tests.support import dialects, items, state
-from tests.support.items import followers_in
+from tests.support.chat.api import ChatApi
+from tests.support.messages.api import MessagesApi
 from tests.support.sockets import Connection
 
 if sys.version_info >= (3, 14):
@@ -30,6 +32,7 @@ MODEL = "test-model"
 SUMMARY = "Progress so far: the parts were read one by one. Next: carry on with the task."
 DONE = "[done]"
 _PREFIXES = ("/v1", "/openai/v1", "/openai", "/api/v1")  # OpenAI, Azure's two, OpenRouter
+_REFUSAL = web.ResponseKey("refusal", Refusal)
 _DECODERS = {"gzip": gzip.decompress, "zstd": zstd.decompress}
 
 
@@ -38,6 +41,30 @@ class FakeCall(SimulatedCall):
     connection: Connection | None = None  # set if it came as a WebSocket frame
     kept: state.Kept | None = None
     dropped: int = 0  # items lost to silent truncation
+    api: ChatApi | MessagesApi | None = None  # None for Responses
+    settings: dict | None = None  # the fields of `body` in Responses shape, as `items` is its history
+    answer: dict | None = None  # in Chat or Messages; `response` has its output and usage in Responses shape
+    # Only in Messages:
+    written: int = 0  # tokens, to the cache
+    thinks: bool = False
+    dropped_thinking: list = field(default_factory=list)  # paths
+    binding: object = None
+
+    def __post_init__(self):
+        if self.settings is None:
+            self.settings = self.body
+
+    @property
+    def key(self):
+        return self.headers.get("x-api-key") or super().key
+
+    @property
+    def model(self):
+        return self.request.match_info.get("deployment") or super().model
+
+    @property
+    def tool_names(self):
+        return SimulatedCall(self.request, self.raw, self.settings, self.purpose, self.items).tool_names
 
     @property
     def path(self):
@@ -60,12 +87,12 @@ class FakeCall(SimulatedCall):
     @property
     def callable_tools(self):
         """Those of `tool_names` that `tool_choice` leaves. A script that ignores this is a server that does."""
-        return dialects.chosen_tools(self.body.get("tool_choice"), self.tool_names)
+        return dialects.chosen_tools(self.settings.get("tool_choice"), self.tool_names)
 
     @property
     def text_format(self):
         """The type of the format in force: the last update's, whatever the top-level `text` says."""
-        holders = [self.body, *(item for item in self.items if item.get("type") == "configuration_update")]
+        holders = [self.settings, *(item for item in self.items if item.get("type") == "configuration_update")]
         formats = [(holder.get("text") or {}).get("format") for holder in holders]
         return next((each["type"] for each in reversed(formats) if each), "text")
 
@@ -78,8 +105,10 @@ def tool_loop(call):
 
 
 def error_answer(status, message="Injected fault.", code=None, headers=None):
-    """For `intercept`: an error in the API's shape."""
-    answer = refusal_answer(Refusal(message, code=code, param=None, status=status))
+    """For `intercept`: an error, which goes out in the shape of the API that was called."""
+    refusal = Refusal(message, code=code, param=None, status=status)
+    answer = refusal_answer(refusal)
+    answer[_REFUSAL] = refusal
     answer.headers.update(headers or {})
     return answer
 
@@ -88,8 +117,9 @@ async def broken_stream(call, *later_events):
     """For `intercept`: a stream that opens, sends `later_events` and loses its connection."""
     stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await stream.prepare(call.request)
-    for event in (events.status_event("created", events.new_response(call.body)), *later_events):
-        await stream.write(events.sse(event))
+    opening = call.api.opening(call) if call.api else [events.status_event("created", events.new_response(call.body))]
+    for event in (*opening, *later_events):
+        await stream.write((call.api or events).sse(event))
     call.request.transport.close()
     return stream
 
@@ -136,6 +166,7 @@ class FakeUpstream(Simulator):
         self.crashes = []  # exceptions in scripts, which the fixture raises
         self.loaded = set()  # the models that Ollama has in memory
         self.connections = []
+        self.chat, self.messages = ChatApi(self), MessagesApi(self)
         self._accounts = defaultdict(state.Account)
         self._queued, self._followers, self._inline, self._jobs = deque(), {}, set(), {}
 
@@ -164,7 +195,7 @@ class FakeUpstream(Simulator):
 
     def learn(self, history):
         """Treat the model's items in a made-up history as its own, so that reasoning is tied to its followers."""
-        self._followers |= followers_in(history)
+        self._followers |= items.followers_in(history)
 
     def account(self, key):
         return self._accounts[self.same_account.get(key, key)]
@@ -260,7 +291,7 @@ class FakeUpstream(Simulator):
         return shapes.compaction(family=self._family(call))
 
     def _size(self, call):
-        return round(self.meter.tokens(call.body, call.items) * self.token_scale)
+        return round(self.meter.tokens(call.settings, call.items) * self.token_scale)
 
     def fit(self, call):
         self.loaded.add(call.model)
@@ -271,7 +302,7 @@ class FakeUpstream(Simulator):
             raise dialects.over_a_minutes_tokens(call.model, call.tokens, self.tokens_a_minute)
         if not (window := self.windows.get(call.model, self.window)):
             return
-        room = window - (call.body.get("max_output_tokens") or 0) * self.shared_window
+        room = window - (call.settings.get("max_output_tokens") or 0) * self.shared_window
         form = self.overflow or dialects.USUAL_OVERFLOW.get(self.dialect, self.dialect)
         while (form == "silent" or call.body.get("truncation") == "auto") and call.tokens > room and call.items[1:]:
             call.items, call.dropped = call.items[1:], call.dropped + 1
@@ -299,7 +330,7 @@ class FakeUpstream(Simulator):
         return await scripted(queued if callable(queued) else lambda _: queued, call)
 
     def _inline_compaction(self, call):
-        thresholds = [rule.get("compact_threshold") or 0 for rule in call.body.get("context_management") or []]
+        thresholds = [rule.get("compact_threshold") or 0 for rule in call.settings.get("context_management") or []]
         if not thresholds or call.tokens < min(thresholds):
             return []
         made = self.compaction(call)
@@ -344,6 +375,11 @@ class FakeUpstream(Simulator):
             ("POST", "/conversations/{id}/items", self._add_items),
             ("DELETE", "/conversations/{id}/items/{item}", self._delete_item),
             ("GET", "/models", self._models),
+            ("GET", "/models/{id:.+}", self._model),
+            ("POST", "/chat/completions", self._converse),
+            ("POST", "/deployments/{deployment}/chat/completions", self._converse),
+            ("POST", "/messages", self._converse),
+            ("POST", "/messages/count_tokens", self._count_messages),
         ]
         routes = [(method, prefix + path, handler) for prefix in _PREFIXES for method, path, handler in routes]
         routes += [("GET", "/api/ps", self._running_models), ("POST", "/api/generate", self._load_model)]
@@ -355,23 +391,30 @@ class FakeUpstream(Simulator):
         async def handle(request):
             raw = await request.read()
             decode = _DECODERS.get(request.headers.get("content-encoding", "").lower(), bytes)
-            call = FakeCall(request, raw, jsonio.load_object(decode(raw)), _purpose(request))
+            call = FakeCall(request, raw, jsonio.load_object(decode(raw)), _purpose(request), api=self._api(request))
             self.requests.append(call)
-            if handler in (self._respond, self._compact_endpoint):
+            if handler in (self._respond, self._compact_endpoint, self._converse):
                 self.calls.append(call)
             try:
                 return await self._handle(handler, call)
             except Refusal as refusal:
                 call.refusal = refusal
-                return refusal_answer(refusal)
+                return call.api.refuse(refusal) if call.api else refusal_answer(refusal)
             except asyncio.CancelledError:
                 call.cancelled = call.response.get("status") != "completed"
                 raise
 
         return handle
 
+    def _api(self, request):
+        if request.path.endswith("/chat/completions"):
+            return self.chat
+        return self.messages if "/messages" in request.path or "anthropic-version" in request.headers else None
+
     async def _handle(self, handler, call):
         if self.intercept and (answer := await _settled(self.intercept(call))) is not None:
+            if call.api and _REFUSAL in answer:
+                answer.body = jsonio.dumps(call.api.error(answer[_REFUSAL]))
             return answer
         if call.key in self.bad_keys:
             raise Refusal("Incorrect API key provided.", code="invalid_api_key", param=None, status=401)
@@ -386,6 +429,13 @@ class FakeUpstream(Simulator):
         self.account(call.key).responses[queued["id"]] = state.Kept(call.response, [], call.items)
         self._jobs[queued["id"]] = asyncio.create_task(_finish(call, running))
         return queued
+
+    def _converse(self, call):
+        return call.api.answer(call)
+
+    def _count_messages(self, call):
+        call.api.understand(call)
+        return {"input_tokens": self._size(call)}
 
     def _cancel(self, call):
         response = self._kept(call).response
@@ -454,6 +504,14 @@ class FakeUpstream(Simulator):
     def _models(self, call):
         windows = self.windows or {MODEL: self.window}
         return {"object": "list", "data": [dialects.model_entry(self.dialect, *entry) for entry in windows.items()]}
+
+    def _model(self, call):
+        model, windows = _named(call), self.windows or {MODEL: self.window}
+        if model not in windows:
+            raise Refusal(f"The model '{model}' does not exist.", code="model_not_found", param="model", status=404)
+        if call.api:
+            return call.api.describe(model, windows[model])
+        return dialects.model_entry(self.dialect, model, windows[model])
 
     def _running_models(self, call):
         _require(self.dialect == "ollama", call)
