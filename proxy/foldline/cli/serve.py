@@ -13,7 +13,19 @@ def _seconds(variable: str, meaning: str) -> Any:
     return typer.Option(envvar=variable, min=0.1, callback=finite, metavar="SECONDS", help=meaning)
 
 
-UpstreamOption = Annotated[str, typer.Option(envvar="FOLDLINE_UPSTREAM", metavar="URL", help="The API's base URL.")]
+UpstreamOption = Annotated[
+    str | None,
+    typer.Option(
+        envvar="FOLDLINE_UPSTREAM",
+        metavar="URL",
+        show_default="OpenAI and Anthropic",
+        help="The API's base URL, for every format.",
+    ),
+]
+AnthropicOption = Annotated[
+    str | None,
+    typer.Option(envvar="FOLDLINE_ANTHROPIC_UPSTREAM", metavar="URL", help="Another base URL, for Anthropic Messages."),
+]
 HostOption = Annotated[str, typer.Option(envvar="FOLDLINE_HOST", help="The address to listen on.")]
 PortOption = Annotated[int, typer.Option(envvar="FOLDLINE_PORT", min=0, max=65_535, help="0 picks a free port.")]
 WindowOption = Annotated[
@@ -48,7 +60,8 @@ GraceOption = Annotated[float, _seconds("FOLDLINE_GRACE", "How long streams may 
 
 
 def serve(
-    upstream: UpstreamOption = DEFAULT_UPSTREAM,
+    upstream: UpstreamOption = None,
+    anthropic_upstream: AnthropicOption = None,
     host: HostOption = "127.0.0.1",
     port: PortOption = 8484,
     window: WindowOption = None,
@@ -68,5 +81,5 @@ def serve(
     from foldline.server import process
     from foldline.server.app import Options
 
-    options = Options(upstream, host, port, window, store, policy, token, cache_mb, timeout, grace)
+    options = Options(upstream, host, port, window, store, policy, token, cache_mb, timeout, grace, anthropic_upstream)
     process.serve(options, workers, log_level)

@@ -152,7 +152,9 @@ class Fallback:
         patience = min(caller.upstream.timeout, _LONGEST_CALL, request.started + LONGEST_WAIT - time.monotonic())
         try:
             async with asyncio.timeout(patience):
-                answer = await caller.post(call.path or request.format.path, body, headers, streams=not call.path)
+                answer = await caller.post(
+                    call.path or caller.endpoint or request.format.path, body, headers, streams=not call.path
+                )
                 outcome = await read_outcome(answer, request.format.reply(hold=True))
         except (ApiError, TimeoutError) as error:
             if isinstance(error, ApiError) and error.status != 504:

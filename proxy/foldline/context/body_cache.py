@@ -19,7 +19,7 @@ from typing import NamedTuple
 from foldline.context.history import History
 from foldline.formats.body import Span, check_count, read_envelope, read_items, read_request
 from foldline.formats.envelope import Envelope
-from foldline.formats.items import BULKY_BYTES, Item, Kind, Sketch
+from foldline.formats.items import BULKY_BYTES, Item, Kind, Sketch, by_source
 
 Absorb = Callable[[History, list[Item]], History]
 
@@ -182,7 +182,7 @@ class BodyCache:
             or _outline_weight(len(items)) > self._capacity
         ):
             return
-        outline = Outline(list(map(Sketch, items)), _landmarks(body))
+        outline = Outline([Sketch(run[0]) for run, _ in by_source(items)], _landmarks(body))
         kept = Body(
             b"",
             body.history.format.envelope({}, {}, 0),

@@ -91,6 +91,7 @@ class _Builder:
         items, injected = stand_in.lay_out(self.room - total_tokens(tail), tail)
         size = self.given.space.size.less(sizes.size_of(history.items[self.ended :]))
         laid_out = sizes.without_oldest_media(self._placed(injected, items, tail), size, AIM)
+        laid_out = history.format.arranged(laid_out, history.items[self.ended :])
         fits = total_tokens(laid_out) <= self.room
         # A cursor follows something that the model wrote, so that only the holder of this history can match it.
         untouched = tail == self.view.between(fold, self.ended) and laid_out[len(laid_out) - len(tail) :] == tail

@@ -114,7 +114,7 @@ class Engine:
         identity = self.resolver.identify(caller)
         settings = shadow.enforced(self.resolver.settings_for(caller, identity.account, model).settings)
         if settings.refuse_ungoverned:
-            text = f"Your organisation's Foldline policy refuses {what}, which it can't govern. Use the Responses API."
+            text = f"Your organisation's Foldline policy refuses {what}, which it can't govern."
             raise ApiError(403, "ungoverned_endpoint", text)
         await self._quotas.check(settings.quota, identity, None)
 

@@ -5,6 +5,7 @@ whose output the client has begun to see is never sent again.
 """
 
 import asyncio
+from collections.abc import Set
 from functools import partial
 
 from multidict import CIMultiDict
@@ -55,8 +56,8 @@ class Forwarding:
         self._answer: Answer | None = None
         self._unsent = b""  # frames that came with the final event, and go out with it
         self._resends = 0
-        self._sent_recall = self._restricted_tools = False  # what the last body held
-        self._may_restrict_tools = True
+        self._sent_recall = False
+        self._optional_fields: Set[str] = set()  # those of the last body that it could have gone without
         self._is_accepted = self._has_begun = self._is_uncounted = False
         # Another replica may get a new conversation's next step, and a quota must see this one.
         self._counts_at_once = prompt.request.conversation.is_new or prompt.request.settings.quota.is_set
@@ -118,7 +119,9 @@ class Forwarding:
         prompt, request = self.prompt, self.prompt.request
         changes = dict(request.envelope.without_forgetting(request.settings.locks))
         silent_limit = min((window.tokens for window in request.windows if window.truncates), default=0)
-        self._sent_recall = self._restricted_tools = False
+        # Until a checkpoint or a quota needs the upstream's count, the client's bytes matter more.
+        needs_usage = prompt.view.checkpoint or request.settings.quota.is_set
+        optional, self._sent_recall = dict(request.envelope.with_usage() if needs_usage else {}), False
         if prompt.offers_recall or (silent_limit and request.can_rewrite):
             tokens, limit, *_ = self._limits.pressure(prompt)
             if silent_limit and tokens > silent_limit:
@@ -127,13 +130,10 @@ class Forwarding:
             self._sent_recall = prompt.offers_recall and self._recalls.is_offered and tokens <= (limit or tokens)
         if self._sent_recall:
             changes |= prompt.with_recall
-            if (
-                not self._recalls.is_open
-                and self._may_restrict_tools
-                and all(item.kind is not Kind.SETUP for item in prompt.view.items())
-            ):
-                changes |= (restriction := request.envelope.own_tools_only())
-                self._restricted_tools = bool(restriction)
+            if not self._recalls.is_open and all(item.kind is not Kind.SETUP for item in prompt.view.items()):
+                optional |= request.envelope.own_tools_only()
+        self._optional_fields = optional.keys() - request.conversation.refused_fields
+        changes |= {name: optional[name] for name in self._optional_fields}
         if not (outgoing := self._source.outgoing(prompt, changes)):
             return None
         self._reply.expect(request.envelope, outgoing[1], recall.NAME if prompt.offers_recall else "")
@@ -151,8 +151,9 @@ class Forwarding:
         self._resends += 1
         if self._resends > _MOST_RESENDS:
             return False
-        if self._restricted_tools and outcome.status in (400, 422) and not outcome.overflow:
-            self._may_restrict_tools = False
+        refused = {name for name in self._optional_fields if name == "tool_choice" or name in str(outcome.error)}
+        if refused and outcome.status in (400, 422) and not outcome.overflow:
+            self.prompt.request.conversation.refused_fields |= refused
             return True
         cured = await self._retrier.cured(self.prompt, self._source, sent_recall=self._sent_recall)
         self.prompt = cured or self.prompt

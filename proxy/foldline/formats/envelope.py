@@ -59,6 +59,11 @@ class Envelope(ABC):
         return False
 
     @property
+    def takes_hidden_tool(self) -> bool:
+        """Whether a call to one more tool could be kept from the client."""
+        return True
+
+    @property
     def tools(self) -> list[Json]:
         return list(map(as_object, as_list(self.values.get("tools"))))
 
@@ -96,6 +101,10 @@ class Envelope(ABC):
     def with_tool(self, tool: bytes) -> Changes:
         tools = self.encoded["tools"][:-1] + b"," if as_list(self.values.get("tools")) else b"["
         return {"tools": tools + tool + b"]"}
+
+    def with_usage(self) -> Changes:
+        """Asks the upstream to report usage, where it otherwise wouldn't."""
+        return {}
 
     def own_tools_only(self) -> Changes:
         """Keeps the model to the client's tools, where that can be done without changing the list of tools."""

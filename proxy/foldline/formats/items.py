@@ -5,7 +5,8 @@ size. Two echoes of one item share a fingerprint, whatever the client did to ids
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple, Self, TypeGuard
 
@@ -60,6 +61,14 @@ class CheckpointState(NamedTuple):
     covered: list[str]  # marks of the messages that it stands for
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Source:
+    """A message that was split into several items, so that it can be sent on as the client wrote it."""
+
+    raw: bytes
+    count: int
+
+
 class Item(ABC):
     """The base of each format's item. It never changes: every edit returns a copy."""
 
@@ -69,6 +78,7 @@ class Item(ABC):
     media_types: ClassVar[frozenset[str]]  # the types of content part that aren't text
     # Few items have any of these, so they take no slot.
     referent: "Item | None" = None  # what a REFERENCE stands for, where that is known
+    source: Source | None = None  # an edited copy has none
     is_redacted = False  # it has the fingerprint of the item that it was made from
     sketch: "Sketch | None" = None  # set if it was recognised by one, and not parsed
     checkpoint_state: CheckpointState | None = None
@@ -317,7 +327,8 @@ class Sketch:
             self._hash: int = item.sketch._hash
         else:
             # Only an object shows by its last byte that it has ended. A reference has to be looked up again.
-            self._size = item.size if item.raw.endswith(b"}") and item.kind is not Kind.REFERENCE else 0
+            is_whole = item.raw.endswith(b"}") and item.kind is not Kind.REFERENCE and not item.source
+            self._size = item.size if is_whole else 0
             self._hash = hash(item.raw)  # 64 bits under the process's secret key, so nobody can make a collision
 
     def item_at(self, data: bytes, at: int) -> Item | None:
@@ -354,6 +365,19 @@ def image_surplus(items: Iterable[Item]) -> int:
 def has_unseen(items: Iterable[Item]) -> bool:
     """Whether any stands for content whose size Foldline can only guess."""
     return any((item.kind is Kind.REFERENCE and not item.referent) or item._all_media().unseen for item in items)
+
+
+def by_source(items: Sequence[Item]) -> Iterator[tuple[Sequence[Item], bytes]]:
+    """Each run of items that is a whole message, with its bytes; and each other item alone, with its own."""
+    at = 0
+    while at < len(items):
+        source = items[at].source
+        run = items[at : at + source.count] if source else ()
+        if source and len(run) == source.count and all(item.source is source for item in run):
+            yield run, source.raw
+        else:
+            yield (run := items[at : at + 1]), items[at].raw
+        at += len(run)
 
 
 def encode_items(items: Iterable[Item]) -> bytes:

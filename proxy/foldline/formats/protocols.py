@@ -81,6 +81,8 @@ class Format(Hashable, Protocol):
     history_key: str  # the field of a request that holds the history
     digest_salt: bytes  # keeps its histories' digests apart from another format's
 
+    binds_reasoning: bool  # reasoning may be valid only after the very history that it was made after
+
     def envelope(self, encoded: dict[str, bytes], values: Json, history_at: int) -> Envelope: ...
 
     def split(self, raw: bytes, value: object) -> Sequence[Item]:
@@ -97,6 +99,9 @@ class Format(Hashable, Protocol):
 
     def carried(self, folded: Sequence[Item], tool_budget: int) -> list[Item]:
         """What stays in force when these items are folded: loaded tools, settings, calls that are still running."""
+
+    def arranged(self, replacement: list[Item], unanswered: Sequence[Item]) -> list[Item]:
+        """A new replacement with its recent steps, made valid ahead of `unanswered`. What needs no change stays."""
 
     def restored(self, stored: list[Item], history: Sequence[Item]) -> list[Item]:
         """A replacement out of the store, with the tool credentials that were kept out of it."""

@@ -7,8 +7,9 @@ from pathlib import Path
 from foldline.context.clients import CHATGPT_BASE
 from foldline.errors import ConfigError
 from foldline.launch.codex import Codex
-from foldline.server.app import Options, Proxy
+from foldline.server.app import Proxy
 from foldline.upstream.client import parse_base
+from foldline.upstream.router import OPENAI
 
 # The official SDKs read the first. LangChain prefers the second.
 _URL_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
@@ -46,4 +47,4 @@ def _inherited(environment: Mapping[str, str]) -> str:
             except ConfigError as error:
                 raise ConfigError(f"{name} stands in for --upstream, and {error}") from None
             return url
-    return Options.upstream
+    return OPENAI

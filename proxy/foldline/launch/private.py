@@ -41,8 +41,8 @@ async def _run(client: LaunchedClient, options: Options, intercept: bool) -> int
     if intercept:
         from foldline.server.intercept.proxy import intercepting
 
-        async with intercepting(options, [options.upstream]) as interceptor:
-            return await child.run(client.command_for(options.upstream, options.window), interceptor.variables)
+        async with intercepting(options, [client.upstream]) as interceptor:
+            return await child.run(client.command_for(client.upstream, options.window), interceptor.variables)
     async with serving(options) as proxy:
         variables = client.variables_for(proxy.url) | _direct_to_loopback()
         return await child.run(client.command_for(client.url_at(proxy), options.window), variables)

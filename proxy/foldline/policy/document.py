@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, field_validator
+from yarl import URL
 
 from foldline.policy.settings import ModelLimits, Settings
 from foldline.policy.table import Table
 from foldline.policy.values import Text, one_or_many
 
+_OWN_PATHS = ("v1", "ui", "backend-api")
 ACCOUNT_ID = re.compile(r"[0-9a-fA-F]{16}")
 _CREDENTIAL_HEADERS = ("authorization", "proxy-authorization", "api-key", "x-api-key", "cookie")
 
@@ -25,6 +27,23 @@ def _header_name(name: str) -> str:
     if _any_header_name(name) in _CREDENTIAL_HEADERS:
         raise ValueError("is a header that carries a credential, which a policy never holds; use [accounts]")
     return name.lower()
+
+
+def _path_prefix(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII):
+        raise ValueError("should be a name of letters, digits, - and _, since it becomes part of a path")
+    if name.lower() in _OWN_PATHS:
+        raise ValueError("is a path that Foldline serves itself; choose another name")
+    return name.lower()
+
+
+def _base_url(url: str) -> str:
+    base = URL(url)
+    if base.scheme not in ("http", "https") or not base.host:
+        raise ValueError("should be an http or https URL, such as https://api.openai.com/v1")
+    if base.user or base.password:
+        raise ValueError("holds a credential, which a policy never does; each client sends its own")
+    return url
 
 
 def _account_id(value: str) -> str:
@@ -93,6 +112,9 @@ class Document(Table):
         default=None,
         description="Where clients send two credentials, the header that the upstream checks. Quotas follow it.",
     )
+    upstreams: dict[Annotated[str, AfterValidator(_path_prefix)], Annotated[str, AfterValidator(_base_url)]] = Field(
+        default={}, description="More APIs by name, each with its base URL. `NAME` is served under `/NAME/v1`."
+    )
     defaults: Settings = Field(default=Settings(), description="Settings for every request.")
     models: dict[Name, ModelLimits] = Field(
         default={}, description="Limits by model glob. The most specific one applies."
@@ -123,6 +145,7 @@ class Document(Table):
         return Document(
             account_header=self.account_header or base.account_header,
             credential_header=self.credential_header or base.credential_header,
+            upstreams=base.upstreams | self.upstreams,
             defaults=base.defaults.under(self.defaults),
             models=base.models | models,
             accounts=base.accounts | accounts,

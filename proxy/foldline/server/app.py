@@ -13,10 +13,8 @@ from aiohttp import web
 
 from foldline.codec import tokens
 from foldline.console.dashboard import dashboard
-from foldline.context import clients
 from foldline.engine.engine import Engine
-from foldline.errors import ApiError, ConfigError
-from foldline.formats.errors import error_body
+from foldline.errors import ConfigError
 from foldline.formats.responses.format import RESPONSES
 from foldline.policy import Policy, PolicySource
 from foldline.responses import remote_producers
@@ -25,13 +23,14 @@ from foldline.server.health import Operations
 from foldline.server.routes import Routes
 from foldline.store import Store, open_store
 from foldline.upstream.client import Upstream, parse_base
+from foldline.upstream.router import ANTHROPIC, OPENAI, Router, anthropic_base
 
 
 @dataclass(frozen=True)
 class Options:
     """How a proxy is started."""
 
-    upstream: str = "https://api.openai.com/v1"
+    upstream: str | None = None  # takes every format, unless the next is given; by default, each provider's own API
     host: str = "127.0.0.1"
     port: int = 8484
     window: int | None = None
@@ -41,6 +40,7 @@ class Options:
     cache_mb: int = 256
     timeout: float = 600  # seconds of silence from the upstream
     grace: float = 0.1  # seconds that streams get to finish at shutdown
+    anthropic_upstream: str | None = None
     door: str = "http"  # as logs and metrics name it
 
 
@@ -49,7 +49,7 @@ class Proxy:
     """A proxy that is serving."""
 
     origin: str
-    upstream: Upstream
+    router: Router
     store: Store
     engine: Engine
     token: str
@@ -57,6 +57,10 @@ class Proxy:
     @property
     def url(self) -> str:
         return f"{self.origin}/v1"
+
+    @property
+    def upstream(self) -> Upstream:
+        return self.router.default
 
     @property
     def dashboard_url(self) -> str:
@@ -92,18 +96,20 @@ def origin_of(listener: socket.socket) -> str:
 @asynccontextmanager
 async def serving(options: Options, listener: socket.socket | None = None) -> AsyncIterator[Proxy]:
     """Raises ConfigError before it serves anything. On leaving, streams get their grace and counts are written."""
-    parse_base(options.upstream)
+    parse_base(options.upstream or OPENAI)
+    anthropic_base(options.anthropic_upstream or ANTHROPIC)
     policies = PolicySource(options.policy)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listener or listen(options.host, options.port))
         store = stack.enter_context(closing(open_store(options.store)))
         tokens.encoding()
-        upstream, cache_bytes = Upstream(options.upstream, options.timeout), options.cache_mb << 20
-        stack.push_async_callback(upstream.close)
+        router = Router(options.upstream, options.anthropic_upstream, policies, options.timeout)
+        stack.push_async_callback(router.close)
+        cache_bytes = options.cache_mb << 20
         engine = Engine(store, policies, {RESPONSES.name: remote_producers.PRODUCERS}, options.window, cache_bytes)
         stack.push_async_callback(engine.close)
-        routes = Routes(engine, ResponsesApi(engine, cache_bytes), upstream, policies, options.door)
-        proxy = Proxy(origin_of(listener), upstream, store, engine, token_for(options, store))
+        routes = Routes(engine, ResponsesApi(engine, cache_bytes), router, policies, options.door)
+        proxy = Proxy(origin_of(listener), router, store, engine, token_for(options, store))
         runner = web.AppRunner(
             _application(proxy, routes, options.grace),
             access_log=None,
@@ -123,10 +129,10 @@ def _application(proxy: Proxy, api: Routes, grace: float) -> web.Application:
     app = web.Application()
     app.router.add_route("*", "/v1/responses", api.handle)
     app.router.add_route("*", "/v1/{path:.*}", api.handle)
-    app.router.add_route("*", clients.CHATGPT_BASE + "/{path:.*}", api.handle)
+
     app.add_routes(Operations(proxy.engine.store, proxy.token).routes())
     app.add_subapp("/ui/", dashboard(proxy.store, proxy.token))
-    app.router.add_route("*", "/{path:.*}", _not_found)
+    app.router.add_route("*", "/{path:.*}", api.handle)
 
     async def drain(app: web.Application) -> None:
         with suppress(TimeoutError):
@@ -134,8 +140,3 @@ def _application(proxy: Proxy, api: Routes, grace: float) -> web.Application:
 
     app.on_shutdown.append(drain)
     return app
-
-
-async def _not_found(request: web.Request) -> web.Response:
-    error = ApiError(404, "unknown_url", "Foldline serves the API under /v1. End the base URL with it.")
-    return web.Response(status=404, body=error_body(error), content_type="application/json")

@@ -24,6 +24,7 @@ from foldline.policy import PolicySource
 from foldline.server.app import Options, dashboard_link, listen, origin_of, serving, token_for
 from foldline.store import open_store
 from foldline.upstream.client import parse_base
+from foldline.upstream.router import ANTHROPIC, OPENAI, anthropic_base
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -78,14 +79,16 @@ def announce(url: str, upstream: str, lines: list[str], dashboard: str) -> None:
 
 def serve(options: Options, workers: int, log_level: str) -> None:
     logs.configure(log_level)
-    upstream = str(parse_base(options.upstream).with_query(None))
+    upstream = str(parse_base(options.upstream or OPENAI).with_query(None))
+    anthropic_base(options.anthropic_upstream or ANTHROPIC)
     PolicySource(options.policy)
     allow_many_files()
     with listen(options.host, options.port) as listener:
         origin = origin_of(listener)
         with closing(open_store(options.store)) as store:
             link = dashboard_link(origin, token_for(options, store))
-        ready = partial(announce, f"{origin}/v1", upstream, [f"export OPENAI_BASE_URL={origin}/v1"], link)
+        exports = [f"export OPENAI_BASE_URL={origin}/v1", f"export ANTHROPIC_BASE_URL={origin}"]
+        ready = partial(announce, f"{origin}/v1", upstream, exports, link)
         if workers == 1:
             run(_serve(options, listener, ready))
         else:

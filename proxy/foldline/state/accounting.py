@@ -27,6 +27,7 @@ def conversation(prompt: Prompt) -> Conversation:
         label=request.redact(clients.label(seen))[:200] or state.record.label,
         client=request.redact(seen.get("user-agent", ""))[:200],
         model=request.redact(request.model),
+        format=request.format.name,
         head=state.head or state.record.head,
         checkpoint=(prompt.would_be or prompt).view.checkpoint_id,
         updated_at=now,

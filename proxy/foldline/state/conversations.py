@@ -45,6 +45,7 @@ class ConversationState:
     reported: ReportedUsage | None = None
     prepared: tuple[str, bytes] | None = None  # the key of the job that is producing ahead of need
     archived: tuple[str, bytes] | None = None  # the last segment and the digest at its end
+    refused_fields: frozenset[str] = frozenset()  # optional ones of Foldline's that the upstream doesn't take
     answer_id: str = ""  # of the latest answer that the upstream stored
 
     @property

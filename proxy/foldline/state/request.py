@@ -81,7 +81,8 @@ class Request:
 
     @property
     def may_get_recall(self) -> bool:
-        return self.allows_recall and self.settings.recall and recall.NAME not in self.envelope.tool_names
+        is_wanted = self.allows_recall and self.settings.recall
+        return is_wanted and self.envelope.takes_hidden_tool and recall.NAME not in self.envelope.tool_names
 
     @cached_property
     def redact(self) -> Redactor:

@@ -39,6 +39,7 @@ class Conversation:
     output_tokens: int = 0
     own_tokens: int = 0  # input and output of Foldline's own calls
     saved_tokens: int = 0  # raw minus sent tokens, over all turns, before subtracting `own_tokens`
+    format: str = "responses"  # the wire format of every item in its lineage
 
 
 @dataclass(slots=True)

@@ -98,6 +98,7 @@ CREATE INDEX held_by_conversation ON held (conversation);
 
 ALTER TABLE splices ADD COLUMN segment TEXT DEFAULT '';
 ALTER TABLE turns ADD COLUMN payer TEXT DEFAULT '';
+ALTER TABLE conversations ADD COLUMN format TEXT DEFAULT 'responses';
 
 CREATE TABLE paid_usage (
     account TEXT, hour BIGINT, model TEXT, account_name TEXT, turns BIGINT, input_tokens BIGINT, cached_tokens BIGINT,

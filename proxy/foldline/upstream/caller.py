@@ -23,9 +23,11 @@ class Caller(NamedTuple):
     query: str
     seen: Mapping[str, str]  # all that the client sent, whatever the names' case
 
+    endpoint: str = ""  # where its requests go, if that isn't the format's usual path
+
     @classmethod
-    def of(cls, upstream: Upstream, headers: Mapping[str, str], query: str) -> "Caller":
-        return cls(upstream, relayed(headers), query, headers)
+    def of(cls, upstream: Upstream, headers: Mapping[str, str], query: str, endpoint: str = "") -> "Caller":
+        return cls(upstream, relayed(headers), query, headers, endpoint)
 
     async def post(self, path: str, body: bytes, changes: Mapping[str, str], *, streams: bool = True) -> HttpAnswer:
         """A body of Foldline's own. `changes` are to the headers."""

@@ -19,13 +19,15 @@ async def ask_fitting(given: ProducerInput, call: OwnCall) -> tuple[Outcome, int
     room, size_limit = int(given.limit * FULL) - total_tokens(call.close(given.kept)), given.size_limit
     for _ in range(_MOST_SHRINKS):
         items, unseen = await asyncio.to_thread(_trimmed, given.steps, room)
-        sent = await asyncio.to_thread(sizes.without_oldest_media, call.close(given.kept + items), size_limit, 1)
+        whole = given.kept + items
+        sent = await asyncio.to_thread(sizes.without_oldest_media, whole, size_limit, 1)
         if (fill := sizes.fill(sent, size_limit)) > 1:
             room = int(total_tokens(items) * min(FULL / fill, 0.9))
             continue
-        if given.model != given.envelope.model and steps.can_detach(sent):
-            sent = steps.detached(sent)  # another model can't read this one's reasoning
-        outcome = await given.send(call, sent)
+        is_cut = given.format.binds_reasoning and (items is not given.steps or sent is not whole)
+        if (is_cut or given.model != given.envelope.model) and steps.can_detach(sent):
+            sent = steps.detached(sent)  # another model, or another history, can't use this reasoning
+        outcome = await given.send(call, call.close(sent))
         if not (overflow := outcome.overflow):
             return outcome, unseen
         if overflow.measure == "tokens":

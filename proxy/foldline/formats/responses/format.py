@@ -19,12 +19,16 @@ class ResponsesFormat:
     """Its salt stays empty, because the digests in released stores have none."""
 
     name, path, history_key, digest_salt = "responses", endpoints.CREATE, "input", b""
+    binds_reasoning = False
     envelope, item, reply = ResponsesEnvelope, ResponsesItem, ResponsesReply
     message, error_body = staticmethod(items.message), staticmethod(errors.error_body)
     carried, restored = staticmethod(governing.governing), staticmethod(tool_secrets.with_secrets)
 
     def split(self, raw: bytes, value: object) -> Sequence[Item]:
         return (ResponsesItem(raw, value),)
+
+    def arranged(self, replacement: list[Item], unanswered: Sequence[Item]) -> list[Item]:
+        return replacement
 
     def tool(self, name: str, description: str, parameters: Json) -> bytes:
         return jsonio.dumps(
