@@ -11,11 +11,13 @@ from foldline.formats.overflow import Overflow, could_be_overflow, overflow_in
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """The tokens that one call was billed for. `input` includes `cached`."""
+    """The tokens that one call was billed for. `input` includes `cached` and `cache_write`."""
 
     input: int = 0
     cached: int = 0
     output: int = 0
+    cache_write: int = 0  # of every lifetime
+    cache_write_1h: int = 0  # the part of `cache_write` that is kept for an hour, at a higher price
 
 
 @dataclass

@@ -66,5 +66,10 @@ class ResponsesOutcome(Outcome):
     @property
     def usage(self) -> Usage:
         usage = as_object(self.response.get("usage"))
-        cached = as_object(usage.get("input_tokens_details")).get("cached_tokens")
-        return Usage(as_count(usage.get("input_tokens")), as_count(cached), as_count(usage.get("output_tokens")))
+        details = as_object(usage.get("input_tokens_details"))
+        return Usage(
+            input=as_count(usage.get("input_tokens")),
+            cached=as_count(details.get("cached_tokens")),
+            output=as_count(usage.get("output_tokens")),
+            cache_write=as_count(details.get("cache_write_tokens")),
+        )
