@@ -14,47 +14,93 @@ from foldline.formats import steps
 from foldline.formats.items import Item, Kind
 from foldline.formats.protocols import Format
 
+_NO_ID = "#"  # starts the mark of an item that has no id
+
 
 @dataclass(frozen=True, slots=True)
 class HiddenCalls:
     """The calls to recall in one answer, with their results and where they stood."""
 
-    shown: list[str]  # the ids of the items that the client saw of the response
+    shown: list[str]  # a mark for each item that the client saw of the response
     hidden: list[tuple[int, Item]]  # each with the number of shown items before it
+    is_whole: bool = False  # the client saw one merged message, so `hidden` has every item, and takes its place
+
+    @classmethod
+    def of(cls, shown: Sequence[Item], hidden: list[tuple[int, Item]]) -> Self:
+        if not (merged := _merged(shown)):
+            return cls([item.id or _mark(item) for item in shown], hidden)
+        whole = [(0, item) for item in _inserted(hidden, shown)]
+        return cls([item.fingerprint.hex() for item in merged], whole, is_whole=True)
 
     @classmethod
     def load(cls, data: bytes, format: Format) -> Self:
-        """Version 1 is an array of two. Any other shape counts as lost."""
+        """Version 1 is an array of two, and a third element marks a whole answer. Any other shape counts as lost."""
         match jsonio.loads(data):
-            case [list(shown), list(hidden)]:
-                return cls(shown, [(offset, format.item(raw.encode())) for offset, raw in hidden])
+            case [list(shown), list(hidden), *rest] if rest in ([], ["whole"]):
+                return cls(shown, [(offset, format.item(raw.encode())) for offset, raw in hidden], bool(rest))
         return cls([], [])
 
     def dump(self, redact: Redactor) -> bytes:
         hidden = [(offset, redact.for_store(item).raw.decode()) for offset, item in self.hidden]
-        return jsonio.dumps([self.shown, hidden])
+        return jsonio.dumps([self.shown, hidden, *(["whole"] if self.is_whole else [])])
 
     def woven(self, output: Sequence[Item]) -> list[Item]:
         if self == LOST:
             return steps.detached(output)
-        if any(item.id and item.id not in self.shown for item in output[: len(self.shown)]):
+        echo, rest = output[: len(self.shown)], output[len(self.shown) :]
+        if self.is_whole:
+            # Some servers repeat call ids, so only fingerprints tell this answer from another try.
+            is_same = [item.fingerprint.hex() for item in echo] == self.shown
+            return [*(item for _, item in self.hidden), *rest] if is_same else list(output)
+        if not all(map(self._was_shown, echo)):
             return list(output)  # another try at the same answer
         if len(output) < len(self.shown):
             # The client dropped some of the response, so the hidden calls can't lean on its reasoning.
             return steps.detached([item for _, item in self.hidden]) + list(output)
-        items = list(output)
-        for offset, item in reversed(self.hidden):
-            items.insert(offset, item)
-        return items
+        return _inserted(self.hidden, output)
+
+    def _was_shown(self, item: Item) -> bool:
+        if item.id:
+            return item.id in self.shown
+        # An echo from which the client took the ids gets the benefit of the doubt.
+        return _mark(item) in self.shown or not all(mark.startswith(_NO_ID) for mark in self.shown)
 
 
 LOST = HiddenCalls([], [])  # the response had hidden calls, and they are gone
 
 
+def _mark(item: Item) -> str:
+    """Clients tidy a call's arguments and a piece of reasoning before they echo it."""
+    return _NO_ID + ("" if item.kind is Kind.REASONING else item.call_id or item.fingerprint.hex())
+
+
+def _merged(shown: Sequence[Item]) -> list[Item] | None:
+    return shown[0].merged(shown) if shown else None
+
+
+def _inserted(hidden: list[tuple[int, Item]], shown: Sequence[Item]) -> list[Item]:
+    items = list(shown)
+    for offset, item in reversed(hidden):
+        items.insert(offset, item)
+    return items
+
+
 def key_for(history: History, shown: Sequence[Item]) -> bytes:
     """The digest by which later requests find the exchange of a response."""
-    first = next((item for item in shown if item.kind is not Kind.REASONING and item.from_model), None)
-    return history.head_after([first]) if first else digest(history.head)
+    return _key(history.head, shown)
+
+
+def keys_for(history: History, shown: Sequence[Item]) -> set[bytes]:
+    """Some clients end each request with an instruction that the next one lacks, which makes a second key."""
+    end = len(history)
+    while end and history.items[end - 1].kind is Kind.INSTRUCTION:
+        end -= 1
+    return {key_for(history, shown), _key(history.digest_at(end), shown)}
+
+
+def _key(head: bytes, shown: Sequence[Item]) -> bytes:
+    written = (item for item in _merged(shown) or shown if item.kind is not Kind.REASONING and item.from_model)
+    return digest(head, first.fingerprint) if (first := next(written, None)) else digest(head)
 
 
 def key_of_output(history: History, item_id: str) -> bytes | None:

@@ -38,7 +38,7 @@ class RecallRounds:
 
     @property
     def hidden_calls(self) -> HiddenCalls | None:
-        return HiddenCalls([item.id for item in self.shown], self._hidden) if self._hidden else None
+        return HiddenCalls.of(self.shown, self._hidden) if self._hidden else None
 
     def will_resume(self, outcome: Outcome) -> bool:
         """Whether the model is waiting for recall alone."""

@@ -95,9 +95,9 @@ class Recorder:
             prompt, *((rounds.shown, rounds.unsent) if rounds else (source.reply.outcome.output, []))
         )
         if rounds and (calls := rounds.hidden_calls):
-            key = hidden_calls.key_for(request.history, rounds.shown)
-            state.hidden_calls = state.hidden_calls | {key: calls}
-            records.append(Splice(key, request.tenant, **request.owner, exchange=calls.dump(request.redact)))
+            for key in hidden_calls.keys_for(request.history, rounds.shown):
+                state.hidden_calls = state.hidden_calls | {key: calls}
+                records.append(Splice(key, request.tenant, **request.owner, exchange=calls.dump(request.redact)))
         await self._commit(prompt, records)
 
     async def flush(self) -> None:

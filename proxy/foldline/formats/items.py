@@ -213,6 +213,11 @@ class Item(ABC):
         """Without whatever ties it to its reasoning."""
         return self
 
+    @classmethod
+    def merged(cls, output: Sequence["Item"]) -> "list[Item] | None":
+        """What a client echoes of several rounds' output. None where each item stays apart."""
+        return None
+
     def readable(self, redact: Redact) -> str:
         """All its text, with a call's arguments decoded."""
         if self.kind is Kind.HOSTED:
