@@ -53,7 +53,7 @@ def test_each_variable_sets_its_option_and_a_flag_wins(monkeypatch, upstream):
     served = []
     monkeypatch.setattr("foldline.server.process.serve", lambda *arguments: served.append(arguments))
     options = {"upstream": upstream.url, "host": "::1", "port": 1, "window": 999, "store": "s.db", "policy": "economy"}
-    options |= {"token": "t", "cache_mb": 3, "timeout": 4.5, "grace": 5.5}
+    options |= {"token": "t", "cache_mb": 3, "timeout": 4.5, "grace": 5.5, "anthropic_upstream": upstream.origin}
     settings = options | {"workers": 6, "log_level": "WARNING"}
     assert {option.name for option in get_command(app).commands["serve"].params} == set(settings)
     env = {f"FOLDLINE_{name.upper()}": str(value) for name, value in settings.items()}

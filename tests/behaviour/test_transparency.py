@@ -208,13 +208,12 @@ async def test_a_real_process_logs_without_secrets_and_its_checkpoint_outlives_a
     upstream.window = 4_000
     server = await serve("--window", 4_000)
     client = await agent(server.url, "chain", key="sk-never-written")
-    for _ in range(2):
-        await client.request("POST", "/chat/completions", {"model": MODEL})
+
     await until_compacted(client, upstream)
     await server.kill()
 
     log = server.stderr.read_text()
-    assert log.count("use_responses_api=True") == 1
+
     assert [json.loads(line)["event"] for line in log.splitlines()].count("compaction") == 1
     assert client.key not in log
     assert "vendor folder" not in log

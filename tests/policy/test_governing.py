@@ -26,7 +26,7 @@ async def test_a_changed_file_takes_effect_and_a_bad_one_does_not(proxy, agent, 
     write('defaults.refuse_ungoverned = true\nrules = [{ name = "new", match.model = "*", producer = "baseline" }]')
     label = f"policy/new@{load_policy(path).hash}"
     async with asyncio.timeout(20):
-        while (await client.request("POST", "/chat/completions", CHAT)).status == 404:  # noqa: ASYNC110
+        while (await client.request("POST", "/completions", CHAT)).status == 404:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
     with capture_logs() as logs:
         write("defaults.compact_at = 85")

@@ -87,7 +87,10 @@ def serve(options: Options, workers: int, log_level: str) -> None:
         origin = origin_of(listener)
         with closing(open_store(options.store)) as store:
             link = dashboard_link(origin, token_for(options, store))
-        exports = [f"export OPENAI_BASE_URL={origin}/v1", f"export ANTHROPIC_BASE_URL={origin}"]
+        exports = [f"export OPENAI_BASE_URL={origin}/v1"]
+        # With --upstream alone, pasting this line would send an Anthropic key to whatever that is.
+        if options.anthropic_upstream or not options.upstream:
+            exports.append(f"export ANTHROPIC_BASE_URL={origin}")
         ready = partial(announce, f"{origin}/v1", upstream, exports, link)
         if workers == 1:
             run(_serve(options, listener, ready))
