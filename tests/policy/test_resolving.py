@@ -147,7 +147,7 @@ def test_a_bad_adjustment_is_the_clients_error(header, expected):
 
 
 GOVERNING = {"hooks", "quota", "pins", "pinned_rules", "injected", "redact", "retention_days", "archive", "shadow"}
-GOVERNING |= {"locked", "refuse_ungoverned", "summary_prompt"}
+GOVERNING |= {"locked", "refuse_ungoverned", "summary_prompt", "summary_calls"}
 PARTS = st.tuples(
     st.sampled_from(list(Settings.dotted_keys())),
     st.sampled_from(["1", "true", "false", "['x']", "x", "{account=1}", "hour"]) | st.text(max_size=8),

@@ -40,6 +40,7 @@ _FOR_EVERY_FORMAT = (SUMMARY, BASELINE, RESET)
 # In seconds, for one call and for all that one request causes. SDKs give up on the waiting request at 600.
 _LONGEST_CALL, LONGEST_WAIT = 240, 360
 _FIRST_REST, _LONGEST_REST = 5, 300
+_MOST_OVERSIZE, _OVERSIZE_SECONDS = 4, 600
 
 
 class Candidate(NamedTuple):
@@ -57,6 +58,7 @@ class Fallback:
     ) -> None:
         self._native, self._store, self._accounts = native, store, accounts
         self._windows, self._limits = windows, limits
+        self._oversize: TTLCache[str, list[float]] = TTLCache(65_536, _OVERSIZE_SECONDS)  # when each account sent one
         # How often each has failed in a row, and until when it rests.
         self._failures: TTLCache[tuple[str, Candidate], tuple[int, float]] = TTLCache(65_536, 2 * _LONGEST_REST)
 
@@ -136,16 +138,27 @@ class Fallback:
             compaction_family=request.compaction_family,
             limit=int(limit / max(self._limits.ratio(key), 1)) - request.envelope.tokens - prompt.recall_tokens,
             size_limit=self._limits.size_limit(prompt).less(Size(request.envelope.size + 1_000)),
-            kept=view.history.preamble + view.replacement + _crowded_out(prompt, summary_tokens),
+            preamble=prompt.preamble,
+            kept=prompt.preamble + view.replacement + _crowded_out(prompt, summary_tokens),
             steps=steps,
             prompt=request.settings.summary_prompt,
             summary_tokens=summary_tokens,
+            most_calls=self._most_calls(prompt, total_tokens(steps) > limit) if candidate.producer is SUMMARY else 1,
         )
+
+    def _most_calls(self, prompt: Prompt, is_oversize: bool) -> int:
+        """An account that keeps sending histories past the window gets one call for each, as for any other."""
+        account, now = prompt.request.account, time.monotonic()
+        recent = [at for at in self._oversize.get(account, ()) if now - at < _OVERSIZE_SECONDS]
+        if len(recent) >= _MOST_OVERSIZE:
+            return 1
+        self._oversize[account] = recent + [now] * is_oversize
+        return prompt.request.settings.summary_calls
 
     async def _send(self, prompt: Prompt, model: str, is_stated: bool, call: OwnCall, items: list[Item]) -> Outcome:
         request = prompt.request
         caller, envelope = request.caller, request.envelope
-        body = envelope.body(items, {**prompt.with_recall, **call.changes})  # the cache has seen the recall tool too
+        body = envelope.body(items, {**prompt.with_rules, **prompt.with_recall, **call.changes})  # as the cache has it
         headers = {**envelope.own_call_headers(caller.seen, model), **call.headers, PURPOSE_HEADER: call.purpose}
         estimate = total_tokens(items) + envelope.tokens
         guessed = round(estimate * self._limits.ratio((request.tenant, model)))

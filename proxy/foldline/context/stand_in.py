@@ -51,13 +51,12 @@ class StandIn:
         self.messages = user_messages.sort_messages(items, settings.injected)
         # Redaction may lengthen a message, so it comes before the message is measured.
         self.typed, self.format = given.redacted(self.messages.typed), given.view.history.format
-        rules_text = checkpoint_message.rules_text(settings.pinned_rules)
-        rules = [self.format.message(rules_text, "developer")] if settings.pinned_rules else []
+
         carried = self.format.carried(items, given.tool_budget)
         in_force = [item for item in carried if not (notes.opaque and item.kind is Kind.COMPACTION)]
-        for own in [*rules, *in_force]:  # a sealed replacement brings its own copy back
+        for own in in_force:  # a sealed replacement brings its own copy back
             self.messages.injected.pop((Kind.INSTRUCTION, own.fingerprint), None)
-        self.required = rules + given.redacted(in_force)
+        self.required = given.redacted(in_force)
         self.floor = total_tokens(self.required)
         budget_is_set = "user_messages" in settings.budgets.model_fields_set
         self.wanted = given.space.parts(

@@ -117,7 +117,7 @@ class Forwarding:
     def _body(self) -> bytes | None:
         """None where the client's own bytes will do."""
         prompt, request = self.prompt, self.prompt.request
-        changes = dict(request.envelope.without_forgetting(request.settings.locks))
+        changes = {**request.envelope.without_forgetting(request.settings.locks), **prompt.with_rules}
         silent_limit = min((window.tokens for window in request.windows if window.truncates), default=0)
         # Until a checkpoint or a quota needs the upstream's count, the client's bytes matter more.
         needs_usage = prompt.view.checkpoint or request.settings.quota.is_set

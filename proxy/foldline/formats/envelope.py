@@ -40,6 +40,10 @@ class Envelope(ABC):
     def output_cap(self) -> int:
         """0 where the client set none."""
 
+    @abstractmethod
+    def with_rules(self, text: str, preamble: list[Item]) -> tuple[list[Item], Changes]:
+        """The preamble and the changes that put `text` after the client's own instructions."""
+
     @property
     def model(self) -> str:
         return as_text(self.values.get("model"))[:200]

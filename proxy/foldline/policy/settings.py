@@ -57,9 +57,12 @@ class Settings(Table):
         default=None, description="The model that summarises. Default: the request's own."
     )
     summary_prompt: OptionalText = Field(default=None, description="Replaces Foldline's request for a summary.")
+    summary_calls: int = Field(
+        default=8, ge=1, le=64, strict=True, description="The most calls for a history that no one request can hold."
+    )
     budgets: Budgets = Field(default=Budgets(), description="How large each part of a replacement may be.")
     pinned_rules: tuple[Text, ...] = Field(
-        default=(), description="The organisation's rules, put in every replacement."
+        default=(), description="The organisation's rules, put in every request after its instructions."
     )
     pins: tuple[Pattern, ...] = Field(
         default=(), description="Patterns. A line of a message or tool output that matches is kept word for word."

@@ -40,6 +40,7 @@ class Chain:
     is_partial: bool = False  # its start is out of reach, and a reference stands in for it
     may_return: bool = False  # but only for now, so the next request asks again
     conversation: str = ""
+    rules: str = ""  # a hash of the organisation's rules that the upstream's chain holds
     is_cached: bool = False  # this process made it, so its items are counted and its conversation is in memory
 
     @cached_property
@@ -113,6 +114,7 @@ class Chains:
             return None
         output, unsent = decode_stored(link.output, RESPONSES), decode_stored(link.owed, RESPONSES)
         chain = Chain(self._seals, before, output, link.upstream_id, link.checkpoint, unsent)
+        chain.rules = notes.rules
         return replace(chain, is_partial=notes.is_partial, may_return=notes.may_return, conversation=link.conversation)
 
     async def _read_back(self, caller: Caller, account: str, response_id: str) -> Chain:

@@ -63,7 +63,7 @@ class ClientCompaction:
         if at_endpoint and not request.model:
             raise failures.missing_model()
         can_serve = request.can_rewrite and bool(request.history.items)
-        # Only Foldline's own replacement is sure to hold the organisation's rules.
+        # Under a lock, what is forgotten is for policy to decide, not for the provider.
         must_serve = (
             request.settings.locks(CONTEXT_MANAGEMENT) or (request.account, feature) in self._accounts.unsupported
         )

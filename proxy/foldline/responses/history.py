@@ -19,7 +19,7 @@ from foldline.responses.chains import Chain
 from foldline.responses.client_compaction import ClientCompaction
 from foldline.responses.conversations import UpstreamConversations, append
 from foldline.responses.link_notes import LinkNotes
-from foldline.responses.links import Links, SocketTurn
+from foldline.responses.links import Links, SocketTurn, rules_hash
 from foldline.state.prompt import Prompt
 from foldline.state.request import Request
 from foldline.store.records import OutputItem, Record
@@ -57,7 +57,7 @@ class ResponsesHistory(WholeHistory):
             self.reply.rounds.earlier = [self._sealed[0].value]
         whole = self._must_send_whole or self._needs_whole(prompt)
         if not (whole or (changes and not request.envelope.is_delta)):
-            return self._as_delta(request, changes)
+            return self._as_delta(prompt, changes)
         return prompt.items() + [TRIGGER] * request.body.asks_compaction, {**changes, **UNCHAINED}
 
     def repair(self, prompt: Prompt) -> Prompt | None:
@@ -85,8 +85,8 @@ class ResponsesHistory(WholeHistory):
         """Whether the upstream, given only what the client sent, would see something other than `prompt`."""
         return super().outgoing(prompt, {}) is not None
 
-    def _as_delta(self, request: Request, changes: Changes) -> tuple[list[Item], Changes] | None:
-        return (request.body.added, changes) if changes else None
+    def _as_delta(self, prompt: Prompt, changes: Changes) -> tuple[list[Item], Changes] | None:
+        return (prompt.request.body.added, changes) if changes else None
 
     async def _describe(self, request: Request, chain: Chain) -> tuple[LinkNotes, list[Record]]:
         """Adds what this kind of source knows to the answer's chain, and gives its own notes and records."""
@@ -125,14 +125,19 @@ class Chained(ResponsesHistory):
     def _needs_whole(self, prompt: Prompt) -> bool:
         chain, request = self.chain, prompt.request
         is_held = self._socket.transport.holds(chain.upstream_id, chain.is_stored) if self._socket else chain.is_stored
-        has_new_checkpoint = request.can_rewrite and chain.checkpoint != prompt.view.checkpoint_id
-        is_changed = has_new_checkpoint or prompt.earlier_rounds or any(map(is_sealed, request.body.added))
+        has_new_start = (chain.checkpoint, chain.rules) != (prompt.view.checkpoint_id, rules_hash(prompt))
+        is_changed = (
+            (has_new_start and request.can_rewrite) or prompt.earlier_rounds or any(map(is_sealed, request.body.added))
+        )
         return not chain.is_partial and bool(is_changed or not (chain.upstream_id and is_held))
 
-    def _as_delta(self, request: Request, changes: Changes) -> tuple[list[Item], Changes] | None:
+    def _as_delta(self, prompt: Prompt, changes: Changes) -> tuple[list[Item], Changes] | None:
+        request, ahead = prompt.request, self.chain.unsent
         if self.chain.upstream_id != of_responses(request.envelope).previous:
             changes = {**changes, **chained_to(self.chain.upstream_id)}
-        return (self.chain.unsent + request.body.added, changes) if changes or self.chain.unsent else None
+        if prompt.rules and self.chain.rules != rules_hash(prompt):  # its start is out of reach, so they join it here
+            ahead = [*ahead, request.format.message(prompt.rules, "developer")]
+        return (ahead + request.body.added, changes) if changes or ahead else None
 
     async def _describe(self, request: Request, chain: Chain) -> tuple[LinkNotes, list[Record]]:
         chain.is_partial, chain.may_return = self.chain.is_partial, self.chain.may_return

@@ -17,6 +17,7 @@ _KEYS = {
     "unappended": "deferred",
     "is_partial": "partial",
     "may_return": "may_return",
+    "rules": "rules",
 }
 
 
@@ -30,8 +31,9 @@ class LinkNotes:
     rounds: Json | None = None  # a `RoundMerger`, if the client was shown other than the upstream's response
     conversation: str = ""  # held upstream; it gets `unappended` and the output when the response is done
     unappended: str = "[]"
-    is_partial: bool = False  # these two are as in `Chain`
+    is_partial: bool = False  # these three are as in `Chain`
     may_return: bool = False
+    rules: str = ""
 
     @staticmethod
     def of(link: Link) -> "LinkNotes":

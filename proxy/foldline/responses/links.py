@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from foldline.compaction.archive import archive
-from foldline.context.history import History
+from foldline.context.history import History, digest
 from foldline.engine.ports import Transport
 from foldline.formats.items import Item
 from foldline.formats.responses.compaction_items import is_sealed
@@ -63,7 +63,7 @@ class Links:
         is_own = any(map(is_sealed, output)) or not outcome.status
         before = _without_uploads(request.history, len(request.body.added)) if on_socket else request.history
         chain = Chain(self._seals, before, output, "" if is_own else outcome.id, prompt.view.checkpoint_id, unsent)
-        is_stored = of_responses(request.envelope).stored
+        is_stored, chain.rules = of_responses(request.envelope).stored, rules_hash(prompt)
         return replace(chain, is_stored=is_stored, conversation=request.conversation.record.id, is_cached=True)
 
     async def keep(
@@ -96,13 +96,17 @@ class Links:
             preamble=redact.stored(preamble),
             output=redact.stored(output),
             owed=redact.stored(chain.unsent),
-            notes=replace(notes, is_partial=chain.is_partial, may_return=chain.may_return).dump(),
+            notes=replace(notes, is_partial=chain.is_partial, may_return=chain.may_return, rules=chain.rules).dump(),
         )
         return link, [
             *segments,
             link,
             *(OutputItem(item.id, **request.owner, link=shown_id) for item in output if item.id),
         ]
+
+
+def rules_hash(prompt: Prompt) -> str:
+    return digest(prompt.rules.encode(errors="replace")).hex() if prompt.rules else ""
 
 
 def _without_uploads(history: History, added: int) -> History:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
-from foldline.context import recall, sizes
+from foldline.context import recall, rules, sizes
 from foldline.context.sizes import NO_LIMIT, Size
 from foldline.context.view import View
 from foldline.formats.envelope import Changes
@@ -49,7 +49,9 @@ class Prompt:
         # A client that takes the checkpoint away with it leaves nothing to recall from.
         is_handed_over = self.installed_by == "client" and not envelope.is_delta
         object.__setattr__(self, "offers_recall", bool(self.view.checkpoint) and self.can_recall and not is_handed_over)
-        object.__setattr__(self, "fixed", envelope.tokens + total_tokens(self.view.history.preamble))
+        object.__setattr__(
+            self, "fixed", envelope.tokens + total_tokens(self.view.history.preamble) + rules.tokens_of(self.rules)
+        )
         size = most_tokens(items) if self.is_rough else total_tokens(items)
         size -= image_surplus(items) if envelope.scales_images else 0
         object.__setattr__(self, "estimate", self.fixed + self.recall_tokens + size)
@@ -64,6 +66,21 @@ class Prompt:
         return bool(has_tools) and request.may_get_recall
 
     @property
+    def rules(self) -> str:
+        """The organisation's. They follow the client's own instructions in every request, so the cache keeps them."""
+        return "" if self.would_be else rules.text_of(self.request.settings.pinned_rules)
+
+    @property
+    def preamble(self) -> list[Item]:
+        own = self.view.history.preamble
+        return self.request.envelope.with_rules(self.rules, own)[0] if self.rules else own
+
+    @property
+    def with_rules(self) -> Changes:
+        """For a format that keeps its instructions outside the history."""
+        return self.request.envelope.with_rules(self.rules, self.view.history.preamble)[1] if self.rules else {}
+
+    @property
     def recall_tokens(self) -> int:
         return recall.tool_tokens(self.request.format) if self.offers_recall else 0
 
@@ -76,7 +93,7 @@ class Prompt:
         return sizes.size_of(self.items(), self.request.envelope.size + len(recall.tool(self.request.format)))
 
     def items(self) -> list[Item]:
-        return [*self.view.items(), *self.earlier_rounds]
+        return [*self.preamble, *self.view.past_preamble(), *self.earlier_rounds]
 
     def exact(self) -> Self:
         return replace(self, is_rough=False) if self.is_rough else self

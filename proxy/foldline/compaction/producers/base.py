@@ -33,10 +33,12 @@ class ProducerInput:
     compaction_family: str
     limit: int  # tokens, for the items
     size_limit: Size
+    preamble: list[Item]
     kept: list[Item]  # the preamble and the previous checkpoint, which are never dropped
     steps: list[Item]
     prompt: str | None  # the policy's own request for a summary
     summary_tokens: int
+    most_calls: int  # that are answered, for steps that don't fit one
 
 
 class Producer(NamedTuple):

@@ -14,8 +14,11 @@ _SHRINK = 0.6
 _MOST_SHRINKS = 10
 
 
-async def ask_fitting(given: ProducerInput, call: OwnCall) -> tuple[Outcome, int]:
-    """Sends as much as fits, and less after each overflow. Also returns how many of the oldest steps were left out."""
+async def ask_fitting(given: ProducerInput, call: OwnCall, *, shrinks: bool = True) -> tuple[Outcome, int]:
+    """Sends as much as fits, and less after each overflow. Also returns how many of the oldest steps were left out.
+
+    Without `shrinks`, an overflow in tokens is returned, for the caller to divide the steps.
+    """
     room, size_limit = int(given.limit * FULL) - total_tokens(call.close(given.kept)), given.size_limit
     for _ in range(_MOST_SHRINKS):
         items, unseen = await asyncio.to_thread(_trimmed, given.steps, room)
@@ -28,7 +31,7 @@ async def ask_fitting(given: ProducerInput, call: OwnCall) -> tuple[Outcome, int
         if (is_cut or given.model != given.envelope.model) and steps.can_detach(sent):
             sent = steps.detached(sent)  # another model, or another history, can't use this reasoning
         outcome = await given.send(call, call.close(sent))
-        if not (overflow := outcome.overflow):
+        if not (overflow := outcome.overflow) or (overflow.measure == "tokens" and not shrinks):
             return outcome, unseen
         if overflow.measure == "tokens":
             room = int(total_tokens(items) * _SHRINK)
@@ -50,7 +53,7 @@ def _trimmed(items: list[Item], room: int) -> tuple[list[Item], int]:
     if total_tokens(items) <= room:
         return items, 0
     # Tool outputs go first: one huge result shouldn't cost all the steps before it.
-    if total_tokens(items) <= 2 * room and (cut := trimming.cut_to(items, room, recall=False)):
+    if cut := trimming.cut_to(items, room, recall=False):
         return cut, 0
     task = [item.shortened(room // 10) for item in items[:8] if item.kind is Kind.USER][-1:]
     cuts, start, size, end = steps.cuts(items), len(items), total_tokens(task), len(items)

@@ -89,6 +89,12 @@ class ResponsesEnvelope(Envelope):
     def inline_history(self) -> list[Item]:
         return [message(text)] if isinstance(text := self.values.get("input"), str) else []
 
+    def with_rules(self, text: str, preamble: list[Item]) -> tuple[list[Item], Changes]:
+        # A history that was read back from the upstream has the rules as they were sent then.
+        heading = text.partition("\n")[0]
+        own = [item for item in preamble if not (heading.encode() in item.raw and item.text.startswith(heading))]
+        return [*own, message(text, "developer")], {}
+
     def own_tools_only(self) -> Changes:
         tools, mode = self.tools, self.values.get("tool_choice") or "auto"
         if not tools or mode not in ("auto", "required") or any(tool.get("type") == "tool_search" for tool in tools):
