@@ -48,6 +48,7 @@ def invent(store, id, turns, *, every=40, text="output", root=None, **described)
         records.append(samples.link(f"{id}.{n}", checkpoint=checkpoint, **here))
     latest = {
         "root": root or id,
+        "format": "responses",
         "model": "m",
         "head": walk.seed,
         "checkpoint": checkpoint,

@@ -33,7 +33,7 @@ def archive(store, encode):
     place = {"fold": history.digest_at(2), "folded_items": 2, "cursor": history.digest_at(3), "segment": "s"}
     store.commit(
         [
-            samples.conversation(ID, root=ID, checkpoint="w"),
+            samples.conversation(ID, root=ID, checkpoint="w", format="responses"),
             samples.segment("s", items=encode(said), digest=history.head, redacted=True, **owner),
             samples.checkpoint("w", replacement=encode([message("Summary."), said[2]]), **place | owner),
             samples.link(

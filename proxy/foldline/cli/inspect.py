@@ -120,6 +120,12 @@ def export(
     compacted: Annotated[
         bool, typer.Option("--compacted", help="From its latest checkpoint: a request that works without the proxy.")
     ] = False,
+    request: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The client's last request body, or - for standard input. Implies --compacted."
+        ),
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A new file, in place of standard output.")
     ] = None,
@@ -130,7 +136,11 @@ def export(
     from foldline.console import exporting, lookup, terminal
 
     with existing_store(store) as opened:
-        body, notes = exporting.request_body(opened, lookup.conversation(opened, conversation), compacted=compacted)
+        found = lookup.conversation(opened, conversation)
+        if request:
+            body, notes = exporting.compacted_request(opened, found, request)
+        else:
+            body, notes = exporting.request_body(opened, found, compacted=compacted)
     exporting.write(body, output)
     for text in notes:
         terminal.note(text)

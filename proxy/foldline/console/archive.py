@@ -11,10 +11,11 @@ from itertools import islice
 from foldline.codec import jsonio
 from foldline.console.wording import moment
 from foldline.context.history import History
-from foldline.errors import StoreError
+from foldline.errors import ConfigError, StoreError
 from foldline.formats import steps
 from foldline.formats.items import Item
-from foldline.formats.responses.format import RESPONSES
+from foldline.formats.protocols import Format
+from foldline.formats.registry import FORMATS
 from foldline.formats.stored import decode_element, decode_stored
 from foldline.store import Store, queries
 from foldline.store.records import Checkpoint, Conversation
@@ -22,8 +23,9 @@ from foldline.store.records import Checkpoint, Conversation
 REDACTED = "Any text that the policy redacts was never archived."
 _DAMAGED = "this conversation's records are damaged; `foldline verify` says how"
 _NOTHING = (
-    "Nothing of this conversation was archived. Under `store: false`, no items are kept before the first checkpoint,"
-    " and none at all if the policy sets `archive = false`. A response that its client deletes leaves the archive."
+    "Nothing of this conversation was archived. Unless the upstream stores its responses, no items are kept before the"
+    " first checkpoint, and none at all if the policy sets `archive = false`. A response that its client deletes leaves"
+    " the archive."
 )
 
 
@@ -31,20 +33,21 @@ _NOTHING = (
 class ArchivedItems:
     """The items of a run of segments, without the leading instructions."""
 
-    raw: list[bytes] = field(default_factory=list)  # as stored: only `stored_item` makes one fit to show
+    format: Format
+    raw: list[bytes] = field(default_factory=list)  # as stored: only `items` makes them fit to show
     ends: dict[str, int] = field(default_factory=dict)  # where each segment stops
     digest: bytes = b""
     redacted: bool = False
 
     def items(self, start: int = 0, stop: int | None = None) -> Iterator[Item]:
-        return map(stored_item, islice(self.raw, start, stop))
+        return (decode_element(raw, self.format) for raw in islice(self.raw, start, stop))
 
     def find(self, checkpoint: Checkpoint, digest: bytes) -> int | None:
         """How many items lead up to a digest at or past the checkpoint's fold.
 
         Store format 1 kept no fingerprints, so there a digest past a redacted item is not found.
         """
-        start, walk = checkpoint.folded_items, resumed_at(checkpoint.fold)
+        start, walk = checkpoint.folded_items, resumed_at(checkpoint.fold, self.format)
         if digest == walk.seed:
             return start
         for position, item in enumerate(self.items(start, self.ends.get(checkpoint.segment)), start + 1):
@@ -64,17 +67,21 @@ class Archive:
     chain: ArchivedItems
     output: list[Item] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    is_behind: bool = False  # the conversation has turns past its end
 
-    def stored(self) -> list[bytes]:
-        """Every item, for `stored_item` to read."""
-        if not self.chain.raw and not self.output:
-            return []
-        return [*(item.raw for item in self.preamble), *self.chain.raw, *(item.raw for item in self.output)]
+    def items(self) -> list[Item]:
+        return [*self.preamble, *self.chain.items(), *self.output] if self.chain.raw or self.output else []
 
 
-def resumed_at(digest: bytes) -> History:
+def format_of(conversation: Conversation) -> Format:
+    if conversation.format not in FORMATS:
+        raise ConfigError("this conversation is in a wire format that only a newer Foldline reads; upgrade")
+    return FORMATS[conversation.format]
+
+
+def resumed_at(digest: bytes, format: Format) -> History:
     """An empty history whose digests go on from `digest`."""
-    history = History("", RESPONSES)
+    history = History("", format)
     history.seed = digest
     return history
 
@@ -83,25 +90,21 @@ def cursor_position(store: Store, chain: ArchivedItems, checkpoint: Checkpoint) 
     if (position := chain.find(checkpoint, checkpoint.cursor)) is not None:
         return position
     # A cursor that is past its fold lies where the last step ended, in the request that installed it.
-    own = chain if checkpoint.segment in chain.ends else read_chain(store, checkpoint.segment)
+    own = chain if checkpoint.segment in chain.ends else read_chain(store, checkpoint.segment, chain.format)
     start = checkpoint.folded_items
     return start + steps.settled(list(own.items(start, own.ends.get(checkpoint.segment))))
 
 
-def items_in(blob: bytes) -> list[Item]:
+def items_in(blob: bytes, format: Format) -> list[Item]:
     with _decoding():
-        return decode_stored(blob or b"[]", RESPONSES)
+        return decode_stored(blob or b"[]", format)
 
 
-def stored_item(raw: bytes) -> Item:
-    return decode_element(raw, RESPONSES)
-
-
-def read_chain(store: Store, segment_id: str) -> ArchivedItems:
+def read_chain(store: Store, segment_id: str, format: Format) -> ArchivedItems:
     segments = store.segments(segment_id)
     if segments is None:
         raise StoreError(_DAMAGED)
-    chain = ArchivedItems()
+    chain = ArchivedItems(format)
     with _decoding():
         for segment in segments:
             text = segment.items.decode()
@@ -112,27 +115,29 @@ def read_chain(store: Store, segment_id: str) -> ArchivedItems:
 
 
 def read_archive(store: Store, conversation: Conversation) -> Archive:
-    checkpoint = store.checkpoint(conversation.checkpoint)
+    checkpoint, format = store.checkpoint(conversation.checkpoint), format_of(conversation)
     with _decoding():
         fields = jsonio.encoded_members(checkpoint.turn_context) if checkpoint and checkpoint.turn_context else {}
     fields["model"] = jsonio.dumps(conversation.model)
-    archive = Archive(checkpoint, fields, items_in(fields.pop("preamble", b"")), ArchivedItems())
+    archive = Archive(checkpoint, fields, items_in(fields.pop("preamble", b""), format), ArchivedItems(format))
     link = queries.latest_link(store.database, conversation.id)
     own = queries.latest_segment(store.database, conversation.id)
     if link and (not own or own.id == link.segment or own.created_at <= link.created_at):
-        archive.chain, until = read_chain(store, link.segment), link.created_at
-        archive.preamble, archive.output = items_in(link.preamble), items_in(link.output)
+        archive.chain, until = read_chain(store, link.segment, format), link.created_at
+        archive.preamble, archive.output = items_in(link.preamble, format), items_in(link.output, format)
     elif own:
-        archive.chain, until = read_chain(store, own.id), own.created_at
+        archive.chain, until = read_chain(store, own.id, format), own.created_at
     elif checkpoint and checkpoint.segment:
         archive.chain, until = _inherited(store, checkpoint, conversation), checkpoint.created_at
     else:
         archive.notes.append(_NOTHING)
+        archive.is_behind = True
         return archive
     if later := queries.turns_after(store.database, conversation.id, archive.chain.digest, until):
+        archive.is_behind = True
         archive.notes.append(
             f"The archive stops at {moment(until)} UTC, without the last {later:,} of {conversation.turns:,} turns."
-            " Under `store: false`, items are archived only as far as the latest checkpoint."
+            " Unless the upstream stores its responses, items are archived only as far as the latest checkpoint."
         )
     if archive.chain.redacted:
         archive.notes.append(REDACTED)
@@ -140,7 +145,7 @@ def read_archive(store: Store, conversation: Conversation) -> Archive:
 
 
 def _inherited(store: Store, checkpoint: Checkpoint, conversation: Conversation) -> ArchivedItems:
-    chain = read_chain(store, checkpoint.segment)
+    chain = read_chain(store, checkpoint.segment, format_of(conversation))
     if checkpoint.conversation != conversation.id:  # a fork is known to share only what leads up to the anchor
         del chain.raw[chain.find(checkpoint, checkpoint.anchor) or cursor_position(store, chain, checkpoint) :]
         chain.digest = checkpoint.anchor

@@ -6,7 +6,8 @@ Leading instructions are on neither side, since a checkpoint leaves them alone.
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from foldline.console.archive import REDACTED, cursor_position, items_in, read_chain
+from foldline.console import lookup
+from foldline.console.archive import REDACTED, cursor_position, format_of, items_in, read_chain
 from foldline.formats.items import Item
 from foldline.store import Store, queries
 from foldline.store.records import Checkpoint
@@ -35,12 +36,15 @@ class Comparison:
 
 
 def compare(store: Store, checkpoint: Checkpoint) -> Comparison:
-    info, replacement = queries.info_of(checkpoint), items_in(checkpoint.replacement)
+    format = format_of(lookup.conversation(store, checkpoint.conversation))
+    info, replacement = queries.info_of(checkpoint), items_in(checkpoint.replacement, format)
     if not checkpoint.segment:
         note = f"Its {checkpoint.folded_items:,} folded items were not archived, so only the replacement can be shown."
         return Comparison(info, [], [Entry(item, "written") for item in replacement], [note])
-    chain, previous = read_chain(store, checkpoint.segment), store.checkpoint(checkpoint.previous)
-    earlier, start = (items_in(previous.replacement), cursor_position(store, chain, previous)) if previous else ([], 0)
+    chain, previous = read_chain(store, checkpoint.segment, format), store.checkpoint(checkpoint.previous)
+    earlier, start = (
+        (items_in(previous.replacement, format), cursor_position(store, chain, previous)) if previous else ([], 0)
+    )
     before = [Entry(item, "folded") for item in (*earlier, *chain.items(start))]
     after = [Entry(item, "written") for item in (*replacement, *chain.items(cursor_position(store, chain, checkpoint)))]
     _pair_up(before, after)

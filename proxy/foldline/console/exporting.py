@@ -1,38 +1,66 @@
-"""A conversation as a request body. Archived items are written as the bytes that the client sent."""
+"""A conversation as a request body in its own format. Items are written as the bytes that the client sent."""
 
+import json
 import os
 import re
 import sys
 from pathlib import Path
 
-from foldline.console.archive import Archive, cursor_position, items_in, read_archive, resumed_at, stored_item
+from foldline.console.archive import Archive, cursor_position, format_of, items_in, read_archive, resumed_at
 from foldline.context import recall
 from foldline.context.hidden_calls import HiddenCalls, spliced
-from foldline.errors import ConfigError
+from foldline.context.history import History
+from foldline.context.view import LoadedCheckpoint, View
+from foldline.errors import ApiError, ConfigError
 from foldline.formats import steps
+from foldline.formats.body import read_request
+from foldline.formats.envelope import Envelope
 from foldline.formats.items import Item, Kind
+from foldline.formats.protocols import Format
 from foldline.formats.responses.compaction_items import is_sealed
-from foldline.formats.responses.format import RESPONSES
+from foldline.responses.sealed_items import Seals
 from foldline.store import Store
 from foldline.store.records import Checkpoint, Conversation
 
 _C1_CONTROL = re.compile(rb"\xc2([\x80-\x9f])")  # JSON allows these unescaped, and some terminals obey them
+_MENTIONS_RECALL = f"Its checkpoint mentions the tool {recall.NAME}, which only the proxy provides."
 
 
 def request_body(store: Store, conversation: Conversation, *, compacted: bool) -> tuple[bytes, list[str]]:
-    """The body, and notes on what it lacks."""
-    archive = read_archive(store, conversation)
+    """From the store alone: the body, and notes on what it lacks."""
+    archive, format = read_archive(store, conversation), format_of(conversation)
     archive.output = [item for item in archive.output if not is_sealed(item)]  # it stands for all that precedes it
     if compacted and any(item.kind is Kind.CALL for item in archive.output):
         archive.output = []
         archive.notes.append("The last response is left out, because its tool calls have no results yet.")
     if compacted and archive.checkpoint:
-        items = _compacted(store, archive, archive.checkpoint)
-    elif not (items := list(map(stored_item, archive.stored()))):
+        if archive.is_behind:
+            archive.notes.append("For the newest steps too, give the client's last request with --request FILE.")
+        items = _portable(_compacted(store, archive, archive.checkpoint), format)
+    elif not (items := archive.items()):
         raise ConfigError(archive.notes[0] if archive.notes else "This conversation holds no items.")
     elif not archive.checkpoint:
         archive.notes.append("It has no checkpoint, so nothing is folded, and its instructions and tools weren't kept.")
-    return RESPONSES.envelope(archive.fields, {}, 0).body(items, {}), archive.notes
+    return format.envelope(archive.fields, {}, 0).body(items, {}), archive.notes
+
+
+def compacted_request(store: Store, conversation: Conversation, path: Path) -> tuple[bytes, list[str]]:
+    """The client's request in the file at `path`, with the latest checkpoint that matches it."""
+    format = format_of(conversation)
+    envelope, history = _read_request(store, conversation, path)
+    checkpoint = store.checkpoint(conversation.checkpoint)
+    if not checkpoint:
+        return envelope.body(history.preamble + history.items, {}), ["It has no checkpoint, so nothing is folded."]
+    while checkpoint:
+        loaded = LoadedCheckpoint.of(checkpoint, history)
+        if (cursor := loaded.cursor_in(history)) is not None:
+            view = View(history, loaded, cursor, _hidden_calls(store, checkpoint, history))
+            notes = [_MENTIONS_RECALL] * (recall.NAME.encode() in checkpoint.replacement)
+            return envelope.body(_portable(view.items(), format), {}), notes
+        checkpoint = store.checkpoint(checkpoint.previous)
+    raise ConfigError(
+        f"no checkpoint of {conversation.id} matches the history in {path}; is it another conversation's?"
+    )
 
 
 def write(body: bytes, path: Path | None) -> None:
@@ -47,24 +75,47 @@ def write(body: bytes, path: Path | None) -> None:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
+def _read_request(store: Store, conversation: Conversation, path: Path) -> tuple[Envelope, History]:
+    format = format_of(conversation)
+    try:
+        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        envelope, spans = read_request(data.decode(json.detect_encoding(data)).encode(), format)
+        history = Seals(store.secret).absorb(History(conversation.account, format), [span.item for span in spans])
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, ApiError) as error:
+        raise ConfigError(f"{path} is not a request body in JSON: {error}") from None
+    if envelope.is_delta:
+        raise ConfigError(f"{path} continues a history that the upstream stores; export it without --request")
+    if not spans:
+        raise ConfigError(f'{path} has no list of "{format.history_key}", as requests of this conversation do')
+    return envelope, history
+
+
+def _portable(items: list[Item], format: Format) -> list[Item]:
+    """Without the proxy, the history and tools aren't those that bound reasoning was made after."""
+    return [item for item in items if not (format.binds_reasoning and item.kind is Kind.REASONING)]
+
+
 def _compacted(store: Store, archive: Archive, checkpoint: Checkpoint) -> list[Item]:
-    head = [*archive.preamble, *items_in(checkpoint.replacement)]
+    chain = archive.chain
+    head = [*archive.preamble, *items_in(checkpoint.replacement, chain.format)]
     if recall.NAME.encode() in checkpoint.replacement:
-        archive.notes.append(f"Its checkpoint mentions the tool {recall.NAME}, which only the proxy provides.")
-    if not archive.chain.raw:
+        archive.notes.append(_MENTIONS_RECALL)
+    if not chain.raw:
         archive.notes.append("This is its checkpoint alone, without what came after.")
         return head
-    start = cursor_position(store, archive.chain, checkpoint)
-    tail = _with_recalls(store, checkpoint, [*archive.chain.items(start), *archive.output])
+    items, cursor = (
+        list(chain.items(cursor_position(store, chain, checkpoint))),
+        resumed_at(checkpoint.cursor, chain.format),
+    )
+    history = cursor.extended(items + archive.output)
+    tail = history.preamble + spliced(history, 0, len(history), _hidden_calls(store, checkpoint, history))
     # Format 1 lost the digests of redacted items, by which recalls are found. Reasoning is refused without its call.
-    has_digests = resumed_at(checkpoint.cursor).head_after(archive.chain.items(start)) == archive.chain.digest
-    lacks_recalls = archive.chain.redacted and not has_digests
+    lacks_recalls = chain.redacted and cursor.head_after(items) != chain.digest
     return head + (steps.detached(tail) if lacks_recalls and steps.can_detach(tail) else tail)
 
 
-def _with_recalls(store: Store, checkpoint: Checkpoint, items: list[Item]) -> list[Item]:
-    """The items past the cursor, as the model had them."""
-    history = resumed_at(checkpoint.cursor).extended(items)
+def _hidden_calls(store: Store, checkpoint: Checkpoint, history: History) -> dict[bytes, HiddenCalls]:
     found = store.splices(checkpoint.tenant, history.digests)
-    exchanges = {splice.digest: HiddenCalls.load(splice.exchange, RESPONSES) for splice in found}
-    return history.preamble + spliced(history, 0, len(history), exchanges)
+    return {splice.digest: HiddenCalls.load(splice.exchange, history.format) for splice in found}

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import jinja2
 
 from foldline.console import chart, lookup, wording
-from foldline.console.archive import read_archive, stored_item
+from foldline.console.archive import read_archive
 from foldline.console.comparison import compare
 from foldline.console.overview import overview
 from foldline.store import Store, queries
@@ -71,8 +71,8 @@ def conversation(store: Store, id: str, query: Query) -> str:
 def history(store: Store, id: str, query: Query) -> str:
     found = lookup.conversation(store, id)
     archive = read_archive(store, found)
-    page = _page(archive.stored(), query.get("page"), _ITEMS)
-    return render("history", it=found, notes=archive.notes, page=page, items=list(map(stored_item, page.rows)))
+    page = _page(archive.items(), query.get("page"), _ITEMS)
+    return render("history", it=found, notes=archive.notes, page=page, items=page.rows)
 
 
 def checkpoint(store: Store, id: str, query: Query) -> str:
