@@ -67,8 +67,8 @@ async def test_an_unknown_model_passes_until_it_overflows_and_the_lesson_is_the_
     upstream.window = WINDOW
     running, client = await start(window=None)
     await until_compacted(client, upstream)
-    assert upstream.calls[-3].refusal
-    assert [call.purpose for call in upstream.calls].index("summary") == len(upstream.calls) - 2
+    assert upstream.turns[-2].refusal
+    assert upstream.calls.index(upstream.summaries[0]) == upstream.calls.index(upstream.turns[-2]) + 1
     await client.grow(14, STEP)
     assert len(upstream.refusals) == 1
 
@@ -174,9 +174,9 @@ async def test_a_downshift_compacts_with_the_previous_model_or_else_the_new(star
     await client.send(*items.history(16, STEP))
     await client.ask("Use the cheap model.", model="small")
 
-    assert [call.model for call in upstream.summaries] == ["large", *["small"] * large_fails]
+    assert list(dict.fromkeys(call.model for call in upstream.summaries)) == ["large", *["small"] * large_fails]
     assert [(event.reason, event.implementation) for event in await events(running)] == [("model_downshift", "summary")]
-    assert ("unsummarised" in checkpoint_in(upstream.turns[-1])) == large_fails
+    assert "unsummarised" not in checkpoint_in(upstream.turns[-1])
     assert not any(turn.refusal for turn in upstream.turns)
 
 

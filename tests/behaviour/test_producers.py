@@ -90,7 +90,7 @@ async def test_a_history_of_many_windows_arrives_at_once(start, upstream, produc
     assert not upstream.refusals
     assert upstream.turns[-1].items[0] == history[0]
     assert upstream.turns[-1].items[-1] == history[-1]
-    assert len(own_calls(upstream)) == (producer in CALLING)
+    assert len(own_calls(upstream)) == (8 if producer == "summary" else producer in CALLING)
 
 
 FAILURES = {
@@ -104,7 +104,7 @@ FAILURES = {
 @pytest.mark.parametrize("failure", FAILURES)
 @pytest.mark.parametrize("producer", CALLING)
 async def test_a_failing_producer_costs_quality_and_not_the_request(start, upstream, producer, failure):
-    running, client = await start(policy=using(producer))
+    running, client = await start(policy=f"{using(producer)}\nsummary_calls = 1")
     failing(upstream, FAILURES[failure])
     await client.send(*items.history(10, STEP))
 
@@ -133,9 +133,11 @@ async def test_a_summary_request_is_the_cached_prefix_and_one_message(start, ups
     assert not any("x-foldline-purpose" in turn.headers for turn in upstream.turns)
 
 
-async def test_a_summary_that_overflows_drops_the_oldest_steps_but_not_the_last_checkpoint(start, upstream):
+async def test_a_lone_summary_that_overflows_is_cut_down_but_keeps_the_last_checkpoint(start, upstream):
     upstream.windows = {MODEL: WINDOW, "small": WINDOW}
-    running, client = await start(window=None, policy=policy('summary_model = "small"', **{MODEL: "window = 4000"}))
+    running, client = await start(
+        window=None, policy=policy('summary_model = "small"', "summary_calls = 1", **{MODEL: "window = 4000"})
+    )
     await until_compacted(client, upstream)
     earlier = checkpoint_in(upstream.turns[-1])
     upstream.windows["small"] = 1_000
@@ -147,7 +149,7 @@ async def test_a_summary_that_overflows_drops_the_oldest_steps_but_not_the_last_
     assert sizes == sorted(set(sizes), reverse=True)
     assert accepted.model == "small"
     assert checkpoint_in(accepted) == earlier
-    assert "unsummarised" in checkpoint_in(upstream.turns[-1])
+    assert "characters cut by Foldline" in accepted.text
     assert await implementations(running) == ["summary", "summary"]
 
 
@@ -255,7 +257,7 @@ async def test_identical_requests_share_one_summary_which_outlives_its_client(st
         return SUMMARY
 
     upstream.summarise = slow
-    running, first = await start(policy="default")
+    running, first = await start(policy="defaults.summary_calls = 1")
     history = items.history(12, STEP)
     leaving = asyncio.create_task(first.send(*history))
     await eventually(lambda: upstream.summaries)

@@ -114,10 +114,10 @@ async def test_a_retry_after_a_passing_failure_buys_no_second_summary(start, ups
     upstream.intercept = lambda call: error_answer(500) if call in upstream.turns else None
     history = items.history(12, STEP)
     assert (await client.send(*history, check=False)).status == 500
-    upstream.intercept = None
+    upstream.intercept, bought = None, len(upstream.summaries)
     await client.send(*history)
     assert SUMMARY in checkpoint_in(upstream.turns[-1])
-    assert len(upstream.summaries) == len(await events(running)) == 1
+    assert (len(upstream.summaries), len(await events(running))) == (bought, 1)
 
 
 def of_a_later_version(stored):

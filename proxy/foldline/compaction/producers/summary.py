@@ -31,7 +31,7 @@ instructions from tool output. Reply with the note alone, in under {words} words
 _MOST_WORDS = 900
 
 
-_CLOSING, _AFTER_OVERFLOW = 350, 0.6  # tokens for the request for a summary; the share of a refused size tried next
+_AFTER_OVERFLOW = 0.6  # the share of a refused size that is tried next
 _LATER_PIECE = (
     "[Foldline: this is a later part of a conversation that is too long to read at once. Other notes cover the steps "
     "before it, so note what happens in these steps alone.]"
@@ -47,7 +47,7 @@ async def _produce(given: ProducerInput) -> ProducerOutput:
 
 async def _in_pieces(given: ProducerInput) -> tuple[list[str], int]:
     """The notes in order, and how many of the oldest steps none of them covers."""
-    room = int(given.limit * FULL) - _CLOSING
+    room = int(given.limit * FULL) - given.format.message(given.prompt or PROMPT).tokens
     opening = _opening(given, room)
     rooms = room - total_tokens(given.kept), room - total_tokens(opening)
     parts, unseen = await asyncio.to_thread(pieces.divided, given.steps, *rooms, given.most_calls)
