@@ -102,15 +102,11 @@ async def test_thirty_million_values(upstream, client, around):
     assert upstream.calls == []
 
 
-@pytest.mark.also_through("intercepted")
-async def test_a_frame_that_is_too_large(upstream, client, way, request):
-    if way == "intercepted":
-        reason = "mitmproxy gathers a whole message, of any size, before it passes any of it on"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=TimeoutError, strict=True))
+async def test_a_frame_that_is_too_large(upstream, client):
     async with client.session.ws_connect(f"{client.url}/responses") as socket:
         # Its header alone: a final text frame, masked, with a length of eight bytes.
         socket._writer.transport.write(b"\x81\xff" + (MAX_BODY_BYTES + 1).to_bytes(8) + b"mask" + MEBIBYTE[:1_000])
-        assert (await socket.receive(1 if way == "intercepted" else 20)).data == aiohttp.WSCloseCode.MESSAGE_TOO_BIG
+        assert (await socket.receive(20)).data == aiohttp.WSCloseCode.MESSAGE_TOO_BIG
     assert upstream.calls == []
 
 

@@ -54,6 +54,7 @@ async def test_a_conversation_alternates_between_replicas_and_outlives_one(
     assert len(upstream.summaries) == len(cursors) == len(set(cursors)) >= 6
 
 
+@pytest.mark.expects_fault("store")
 async def test_readiness_follows_the_store_and_requests_go_on_without_it(serve, upstream, agent, database, request):
     server, running = await serve("--store", database), request.getfixturevalue("postgres")
     client = await agent(server.url)

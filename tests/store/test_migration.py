@@ -4,8 +4,11 @@ import json
 from contextlib import closing
 from pathlib import Path
 
+from foldline.formats.responses.format import RESPONSES
+from foldline.formats.stored import decode_stored
 from foldline.store import audit, open_store, schema
-from foldline.store.tables import CHECKPOINTS
+from foldline.store.records import Link, Segment
+from foldline.store.tables import CHECKPOINTS, LINKS, SEGMENTS
 from tests.store.samples import checkpoint, turn
 
 MCP = {"type": "mcp", "server_label": "docs"}
@@ -35,5 +38,41 @@ def test_credentials_go_and_usage_stays(location, monkeypatch):
         store.commit([turn("new", input_tokens=100)])
         assert store.database.rows("SELECT account_name, turns FROM usage") == [("name", 2)]
         assert store.account_tokens("key", "acct", 0) == 112
+    if "://" not in location:
+        assert not any(b"SECRET" in file.read_bytes() for file in Path(location).parent.iterdir())
+
+
+def holders(mcp, network):
+    shell = {"type": "shell", "environment": {"network_policy": {"type": "allowlist", **network}}}
+    return [
+        {"type": "additional_tools", "id": "at_1", "role": "developer", "tools": [MCP | mcp, FUNCTION, shell]},
+        {"role": "user", "content": "Use the mcp server.", "weight": 1.50},
+        {"type": "tool_search_output", "call_id": "c", "status": "completed", "error": None, "tools": [MCP | mcp]},
+    ]
+
+
+def test_stored_items_lose_their_credentials_and_keep_their_fingerprints(location, monkeypatch):
+    keys = {"authorization": "SECRET", "headers": {"x": "SECRET"}, "server_url": "https://docs.example/SECRET/mcp"}
+    leaky = json.dumps(holders(keys, {"domain_secrets": [{"value": "SECRET"}]})).encode()
+    notes = json.dumps({"deferred": leaky.decode()}).encode()
+    rows = {
+        CHECKPOINTS: checkpoint("one", conversation="", replacement=leaky),
+        SEGMENTS: Segment("one", "", "", "", "acct", b"digest", 0, leaky),
+        LINKS: Link("one", "acct", "", "", 0, "", "", "one", leaky, leaky, b"[]", notes),
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
+        with closing(open_store(location)) as old:
+            for table, record in rows.items():
+                old.database.run(table.insert, *table.row(record))
+    with closing(open_store(location, create=False)) as store:
+        made, segment, link = [table.first(store.database, "id = 'one'") for table in rows]
+    waiting = json.loads(link.notes)["deferred"].encode()
+    before = decode_stored(leaky, RESPONSES)
+    for array in (made.replacement, segment.items, link.preamble, link.output, waiting):
+        after = decode_stored(array, RESPONSES)
+        assert [item.value for item in after] == holders({"server_url": "https://docs.example"}, {})
+        assert [item.fingerprint for item in after] == [item.fingerprint for item in before]
+        assert after[1].raw == before[1].raw
     if "://" not in location:
         assert not any(b"SECRET" in file.read_bytes() for file in Path(location).parent.iterdir())

@@ -11,7 +11,7 @@ from foldline.context.history import History
 from foldline.errors import ApiError
 from foldline.formats import steps
 from foldline.formats.items import Item, Kind
-from foldline.formats.responses import endpoints, listings
+from foldline.formats.responses import endpoints, listings, tool_secrets
 from foldline.formats.responses.format import RESPONSES
 from foldline.formats.responses.outcome import ResponsesOutcome
 from foldline.formats.stored import decode_stored
@@ -72,7 +72,7 @@ class Chains:
 
     async def load(self, caller: Caller, account: str, response_id: str, link: Link | None) -> Chain:
         """For a response that isn't in memory."""
-        if link and not LinkNotes.of(link).is_pending and (chain := await self._restore(link)):
+        if link and not LinkNotes.of(link).is_pending and (chain := await self._restore(caller, link)):
             return await self.completed(caller, account, chain)
         chain = await self._read_back(caller, account, (link and link.upstream_id) or response_id)
         items = chain.before.items
@@ -89,7 +89,7 @@ class Chains:
         while (missing := chain.missing) not in tried:
             tried.add(missing)
             link = await self._store.read(self._store.sync.link, account, missing)
-            start = self.recent.get((account, missing)) or (await self._restore(link) if link else None)
+            start = self.recent.get((account, missing)) or (await self._restore(caller, link) if link else None)
             if not start and chain.may_return:
                 start = await self._read_back(caller, account, link.upstream_id if link else missing)
             if start:
@@ -106,13 +106,21 @@ class Chains:
                     if item.id in wanted:
                         wanted[item.id].referent = item
 
-    async def _restore(self, link: Link) -> Chain | None:
-        """None where the store lacks any of its history."""
+    async def _restore(self, caller: Caller, link: Link) -> Chain | None:
+        """None where the store lacks any of its history, or the upstream won't give its tools' credentials back."""
         notes = LinkNotes.of(link)
         before = await self._store.read(_archived, self._store.sync, link) if notes.is_archived else None
         if before is None:
             return None
         output, unsent = decode_stored(link.output, RESPONSES), decode_stored(link.owed, RESPONSES)
+        items = before.preamble + before.items
+        if link.upstream_id and any(map(tool_secrets.lacks_secrets, items + output)):
+            try:
+                held = await _items_until(caller, link.upstream_id)
+            except ApiError:
+                return None
+            before = before.emptied().extended(tool_secrets.with_secrets(items, held))
+            output = tool_secrets.with_secrets(output, held)
         chain = Chain(self._seals, before, output, link.upstream_id, link.checkpoint, unsent)
         chain.rules = notes.rules
         return replace(chain, is_partial=notes.is_partial, may_return=notes.may_return, conversation=link.conversation)

@@ -6,13 +6,12 @@ A database that is someone else's, or newer than this code, is refused before an
 """
 
 import secrets
-import zlib
 from collections.abc import Callable
 
 import structlog
 
-from foldline.codec import jsonio
 from foldline.errors import StoreError
+from foldline.store import format1_credentials
 from foldline.store.database import Database, RowSource, Transaction
 
 _FIRST = """
@@ -112,45 +111,9 @@ CREATE INDEX usage_by_payer ON usage (payer, hour)
 """
 
 
-def _remove_mcp_credentials(transaction: Transaction) -> bool:
-    """Format 1 kept a request's tools whole. A damaged row loses its credentials too, and stays damaged."""
-    changed = False
-    for (id,) in transaction.rows("SELECT id FROM checkpoints"):
-        [(context,)] = transaction.rows("SELECT turn_context FROM checkpoints WHERE id = ?", id)
-        if not isinstance(context, bytes) or (cleaned := _without_mcp_credentials(context)) is None:
-            continue
-        select = "SELECT checksum, replacement, summary, memory FROM checkpoints WHERE id = ?"
-        [(checksum, *blobs)] = transaction.rows(select, id)
-        before = zlib.crc32(b"".join(blob for blob in blobs if isinstance(blob, bytes)))
-        if zlib.crc32(context, before) == checksum:
-            checksum = zlib.crc32(cleaned, before)
-        transaction.run("UPDATE checkpoints SET turn_context = ?, checksum = ? WHERE id = ?", cleaned, checksum, id)
-        changed = True
-    return changed
-
-
-def _without_mcp_credentials(context: bytes) -> bytes | None:
-    """None if it has none. Leading items may declare tools too, so it looks at every depth."""
-    try:
-        value = jsonio.loads(context)
-    except (ValueError, RecursionError):
-        return None
-    waiting, found = [value], False
-    while waiting:
-        if isinstance(part := waiting.pop(), list):
-            waiting += part
-        elif isinstance(part, dict):
-            if part.get("type") == "mcp":
-                for name in part.keys() & {"authorization", "headers"}:
-                    del part[name]
-                    found = True
-            waiting += part.values()
-    return jsonio.dumps(value) if found else None
-
-
 # A step is SQL, or a function that says whether it removed something of which no trace should remain.
 Step = str | Callable[[Transaction], bool]
-MIGRATIONS: list[list[Step]] = [[_FIRST], [_SECOND, _remove_mcp_credentials]]
+MIGRATIONS: list[list[Step]] = [[_FIRST], [_SECOND, format1_credentials.remove]]
 
 
 def migrate(database: Database, *, create: bool) -> bytes:

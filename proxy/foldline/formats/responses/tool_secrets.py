@@ -1,5 +1,6 @@
 """Credentials inside tool definitions, such as an `mcp` tool's. They must reach the upstream, and never the store."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ AnyItem = TypeVar("AnyItem", bound=Item)
 _SECRET_FIELDS = ("authorization", "headers", "domain_secrets")
 _HOLDERS = ("additional_tools", "tool_search_output", "configuration_update")
 _MARKS = (b'"mcp"', b'"domain_secrets"')
+_URL = re.compile(r"(\w+://)(?:[^/?#]*@)?([^/?#]*)")  # its scheme, and its host with any port
 
 
 def may_hold_secrets(item: Item) -> bool:
@@ -33,6 +35,11 @@ def tools_without_secrets(tools: object) -> Any:
 
 def without_secrets(item: AnyItem) -> AnyItem:
     return _with_tools(item, _stripped) if may_hold_secrets(item) else item
+
+
+def lacks_secrets(stored: Item) -> bool:
+    """Whether an item out of the store may have had credentials taken out of it."""
+    return stored.is_redacted and stored.type in _HOLDERS and bool(_secret_tools(stored.value.get("tools")))
 
 
 def with_secrets(stored: list[Item], history: Sequence[Item]) -> list[Item]:
@@ -65,7 +72,12 @@ def _secret_tools(tools: object) -> list[Json]:
 def _with_tools(item: AnyItem, change: Callable[[Json], Json]) -> AnyItem:
     tools = item.value.get("tools")
     changed = _map_tools(tools, change)
-    return item if changed == tools else item.edited(tools=changed)
+    if changed == tools:
+        return item
+    edited = item.edited(tools=changed)
+    if item.is_redacted:  # the digests after it depend on the fingerprint that it was stored with
+        edited.fingerprint, edited.is_redacted = item.fingerprint, True
+    return edited
 
 
 def _map_tools(value: Any, change: Callable[[Json], Json]) -> Any:
@@ -85,6 +97,7 @@ def _stripped(fields: Json) -> Json:
         for name, part in fields.items()
         if name not in _SECRET_FIELDS
     }
-    if url := as_text(kept.get("server_url")):  # many servers take their key in the query
-        kept["server_url"] = url.partition("?")[0]
+    if url := as_text(kept.get("server_url")):  # servers take their key in the path, the query or before the host
+        parts = _URL.match(url)
+        kept["server_url"] = parts[1] + parts[2] if parts else ""
     return kept
