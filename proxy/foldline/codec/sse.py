@@ -51,6 +51,15 @@ def frame_end(data: bytes, start: int) -> int:
     return match.end() if match else len(data)
 
 
+def next_marked(frames: bytes, at: int, marks: dict[bytes, int]) -> int:
+    """Where the next frame with a mark starts. `marks` remembers each search, so that no byte is read twice."""
+    for mark, found in marks.items():
+        if found < at:
+            marks[mark] = found if (found := frames.find(mark, at)) >= 0 else len(frames)
+    nearest = min(marks.values())
+    return nearest if nearest == len(frames) else max(frame_start(frames, nearest, at), at)
+
+
 def split(data: bytes) -> list[bytes]:
     frames, at = [], 0
     while at < len(data):

@@ -139,11 +139,15 @@ class Envelope(ABC):
         return {name: jsonio.dumps(rest) if rest else None}
 
     def _field_tokens(self, name: str) -> int:
-        if not (value := self.values.get(name)):
+        if not self.values.get(name):
             return 0
-        key = hash(self.encoded[name])
+        key = hash((self.history_key, self.encoded[name]))
         if (size := _field_sizes.get(key)) is None:
             if len(_field_sizes) > 4096:
                 _field_sizes.clear()
-            size = _field_sizes[key] = tokens.count(as_text(value) or jsonio.dumps(value).decode())
+            size = _field_sizes[key] = tokens.count(self._field_text(name))
         return size
+
+    def _field_text(self, name: str) -> str:
+        """What the model reads of a field."""
+        return as_text(self.values[name]) or jsonio.dumps(self.values[name]).decode()

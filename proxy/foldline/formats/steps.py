@@ -70,7 +70,8 @@ def _reach(items: Sequence[Item], start: int) -> dict[int, int]:
         if item.is_async or not (item.call_id or item.kind in (Kind.CALL, Kind.RESULT)):
             continue
         key = item.call_id or item.tool_type
-        if item.kind is Kind.CALL or (item.kind is Kind.OTHER and key not in opened):
+        is_hosted_call = item.kind is Kind.HOSTED and item.expects_more
+        if item.kind is Kind.CALL or is_hosted_call or (item.kind is Kind.OTHER and key not in opened):
             opened[key] = at
             due = item.expects_more or (item.kind is Kind.CALL and at >= newest)
             reach[at] = len(items) if due else at

@@ -12,8 +12,8 @@ from foldline.engine.ports import Incoming, LoadedHistory
 from foldline.engine.request_log import CLIENT_LEFT
 from foldline.engine.whole_history import WholeHistory
 from foldline.errors import ApiError, UnreadableError
+from foldline.formats.messages.format import MESSAGES
 from foldline.formats.protocols import Format
-from foldline.formats.registry import FORMATS
 from foldline.formats.responses import endpoints
 from foldline.formats.responses.format import RESPONSES
 from foldline.policy import PolicySource, Settings
@@ -130,4 +130,4 @@ class Routes:
 
 def _error_format(request: web.Request) -> Format:
     """OpenAI's two formats have one shape of error."""
-    return FORMATS.get("messages", RESPONSES) if speaks_anthropic(request.path, request.headers) else RESPONSES
+    return MESSAGES if speaks_anthropic(request.path, request.headers) else RESPONSES

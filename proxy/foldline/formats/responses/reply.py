@@ -73,7 +73,7 @@ class ResponsesReply:
         marks = dict.fromkeys(_MARKS, -1)
         while at < len(frames) and not self.over:
             if self.has_output and not self._renumbers:
-                start = _next_marked(frames, at, marks)
+                start = sse.next_marked(frames, at, marks)
                 shown.append(frames[at:start])
                 self._skipped = shown[-1] or self._skipped
                 at = start
@@ -176,15 +176,6 @@ class ResponsesReply:
     def _numbered(self, event: Json) -> bytes:
         self._sequence += 1
         return sse.frame(event | {"sequence_number": self._sequence - 1})
-
-
-def _next_marked(frames: bytes, at: int, marks: dict[bytes, int]) -> int:
-    """Where the next frame that matters starts. `marks` remembers each search, so that no byte is read twice."""
-    for mark, found in marks.items():
-        if found < at:
-            marks[mark] = found if (found := frames.find(mark, at)) >= 0 else len(frames)
-    nearest = min(marks.values())
-    return nearest if nearest == len(frames) else max(sse.frame_start(frames, nearest, at), at)
 
 
 def item_events(items: list[Json]) -> list[Json]:
