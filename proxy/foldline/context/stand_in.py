@@ -78,7 +78,10 @@ class StandIn:
 
     @property
     def essential(self) -> int:
-        words = self.wanted.total - self.wanted.baseline - self.wanted.index
+        wanted = self.wanted
+        parts = (wanted.user_messages, wanted.injected, wanted.pinned, wanted.summary)
+        # Squeezing levels every part, so these stay whole only if the memory has room to match the largest.
+        words = sum(parts) + min(wanted.baseline, max(parts)) + min(wanted.index, max(parts))
         return self.floor + self.overhead + min(words, int(self.given.space.usable * _ESSENTIAL))
 
     def lay_out(self, room: int, tail: list[Item]) -> tuple[list[Item], dict[Hashable, Item]]:
