@@ -33,6 +33,8 @@ _WEAKEST_FIRST = ("", "compaction", "turn")
 
 @dataclass(frozen=True)
 class HookFacts:
+    """What a hook is told about a compaction."""
+
     session_id: str
     turn_id: str
     model: str
@@ -48,6 +50,8 @@ class HookFacts:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What the hooks decided: whether to stop, and what to keep."""
+
     stop: Stop = ""
     reason: str = ""
     keep: tuple[str, ...] = ()
@@ -91,12 +95,16 @@ async def _ask(hook: Hook, facts: HookFacts, session: aiohttp.ClientSession) -> 
 
 
 class _Addition(BaseModel):
+    """The part of a hook's answer that adds text."""
+
     model_config = ConfigDict(strict=True, alias_generator=lambda name: to_camel(name.rstrip("_")))
 
     additional_context: str | None = None
 
 
 class _Reply(_Addition):
+    """A hook's whole answer, as JSON."""
+
     continue_: bool | None = None
     stop_reason: str | None = None
     decision: Literal["block", "approve", "allow"] | None = None

@@ -19,6 +19,8 @@ _KEPT_FIELDS = ("instructions", "tools", "reasoning", "text", "max_output_tokens
 
 @dataclass(frozen=True)
 class Transcript:
+    """A recorded conversation, read from a file."""
+
     model: str  # empty if the file doesn't say
     fields: Json  # what each request has besides its model and input
     items: list[Item]
