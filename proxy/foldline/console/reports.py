@@ -1,6 +1,6 @@
 """What `list`, `show`, `diff` and `usage` print, each as a table and as JSON."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 
 from foldline.codec.jsonio import Json
@@ -27,6 +27,11 @@ def totals_json(totals: Conversation | UsageTotals) -> Json:
 
 
 def conversation_json(conversation: Conversation, shadow: bool) -> Json:
+    """In shadow mode, its savings are those that the policy would have made."""
+    if shadow:
+        conversation = replace(
+            conversation, saved_tokens=conversation.shadow_tokens, saved_cost=conversation.shadow_cost
+        )
     return totals_json(conversation) | {"shadow": shadow}
 
 
@@ -59,7 +64,7 @@ def print_conversations(conversations: list[Conversation], shadow: set[str]) -> 
             f"{each.turns:,}",
             f"{each.compactions:,}",
             amount(each.input_tokens),
-            amount(net_saved(each)) + "*" * (each.id in shadow),
+            amount(net_saved(each, shadow=each.id in shadow)) + "*" * (each.id in shadow),
             each.label,
         ]
         for each in conversations
@@ -71,7 +76,8 @@ def print_conversations(conversations: list[Conversation], shadow: set[str]) -> 
 
 def print_overview(overview: Overview) -> None:
     it, cached = overview.conversation, overview.conversation.cached_tokens
-    saved = f"{net_saved(it):,} tokens ({wording.saved_share(it, shadow=overview.shadow)}), net of own calls"
+    tokens = net_saved(it, shadow=overview.shadow)
+    saved = f"{tokens:,} tokens ({wording.saved_share(it, shadow=overview.shadow)}), net of own calls"
     terminal.say(f"Conversation {it.id}", "bold")
     terminal.facts(
         {

@@ -4,8 +4,9 @@ import re
 import time
 
 from foldline.formats.items import Item, Kind
-from foldline.store.queries import CheckpointInfo, UsageTotals, net_saved
-from foldline.store.records import Conversation, Event
+from foldline.store import queries
+from foldline.store.queries import CheckpointInfo, Totals, net_saved
+from foldline.store.records import DOLLAR, Event
 
 # Control codes, the marks that reorder text, and lone surrogates. Tabs and line feeds are harmless.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -30,6 +31,22 @@ def amount(count: float) -> str:
     return f"{rounded:g}"
 
 
+def money(billionths: int | None) -> str:
+    """US dollars, as in $1,204.50, -$0.31 and $0.0042. None is a price that isn't known."""
+    if billionths is None:
+        return "unknown"
+    dollars = abs(billionths) / DOLLAR
+    if 0 < dollars < 0.00005:
+        return "$0.0000"
+    return f"{'-' * (billionths < 0)}${dollars:,.{4 if 0 < dollars < 0.1 else 2}f}"
+
+
+def cost(totals: Totals) -> str:
+    """All that was billed, with a + if some calls had no price."""
+    known = queries.cost(totals)
+    return money(known) + "+" * bool(known and totals.unpriced_calls)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -38,9 +55,9 @@ def share(part: float, whole: float) -> str:
     return f"{int(100 * part / whole)}%" if whole > 0 else "-"
 
 
-def saved_share(totals: UsageTotals | Conversation, *, shadow: bool = False) -> str:
+def saved_share(totals: Totals, *, shadow: bool = False) -> str:
     """Net savings as a share of the input with no compaction. In shadow mode, that is the input that was billed."""
-    return share(net_saved(totals), totals.input_tokens + (0 if shadow else totals.saved_tokens))
+    return share(net_saved(totals, shadow=shadow), totals.input_tokens + (0 if shadow else totals.saved_tokens))
 
 
 def moment(at: float) -> str:

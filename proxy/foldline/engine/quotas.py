@@ -9,6 +9,7 @@ from foldline.policy import Quota
 from foldline.policy.values import Period
 from foldline.state.accounts import Identity
 from foldline.store.async_store import AsyncStore
+from foldline.store.records import Spent
 
 
 class Quotas:
@@ -22,14 +23,17 @@ class Quotas:
         """Raises a 429. `root` names the conversation's lineage."""
         store, payer = self._store, identity.payer
         if root and quota.conversation is not None:
-            used = self._latest(root, await store.read(store.sync.lineage_tokens, root)) + store.unwritten[root]
+            used = (
+                self._latest(root, await store.read(store.sync.lineage_tokens, root))
+                + store.unwritten.get(root, Spent()).tokens
+            )
             _refuse_past(used, quota.conversation, "This conversation, with its forks,")
         if quota.account is not None:
             since = _period_start(quota.period)
             used = self._latest(
                 (payer, since), await store.read(store.sync.account_tokens, payer, identity.account, since)
             )
-            _refuse_past(used + store.unwritten_since(payer, since), quota.account, "This account", quota.period)
+            _refuse_past(used + store.unwritten_since(payer, since).tokens, quota.account, "This account", quota.period)
 
     def _latest(self, key: object, stored: int | None) -> int:
         if stored is not None:

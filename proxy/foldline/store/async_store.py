@@ -6,10 +6,11 @@ waiting for the store until it has had time to recover.
 
 import asyncio
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
+from functools import reduce
 from typing import TypeVar, TypeVarTuple
 
 import structlog
@@ -17,7 +18,7 @@ import structlog
 from foldline import logs, metrics
 from foldline.errors import StoreError
 from foldline.store import Store
-from foldline.store.records import Conversation, Record, Turn
+from foldline.store.records import Conversation, Record, Spent, Turn
 from foldline.store.writes import HOUR, hour_of
 
 log = structlog.get_logger()
@@ -61,8 +62,8 @@ class AsyncStore:
         self._waiters: list[asyncio.Future[None]] = []
         self._writer: asyncio.Task[None] | None = None
         self._backlog: deque[tuple[float, list[Record]]] = deque()
-        # Tokens of the turns that the store doesn't have, by lineage and by payer and hour. Quotas add them.
-        self.unwritten: Counter[str | tuple[str, int]] = Counter()
+        # The spending of the turns that the store doesn't have, by lineage and by payer and hour. Quotas add them.
+        self.unwritten: dict[str | tuple[str, int], Spent] = {}
         self.is_failing = False
         # Rises when unwritten records are given up. A request that began before then may refer to them.
         self.generation = 0
@@ -94,10 +95,10 @@ class AsyncStore:
     def _count(self, records: Iterable[Record], sign: int) -> None:
         for turn in records:
             if isinstance(turn, Turn):
+                spent = Spent(turn.input_tokens + turn.output_tokens, turn.cost)
                 for key in (turn.root, (turn.payer or turn.account, hour_of(turn.at))):
-                    self.unwritten[key] += sign * (turn.input_tokens + turn.output_tokens)
-                    if not self.unwritten[key]:
-                        del self.unwritten[key]
+                    if any(total := self.unwritten.pop(key, Spent()).plus(spent, sign)):
+                        self.unwritten[key] = total
 
     async def commit(self, *records: Record) -> None:
         """Returns once these and all earlier records are durable, or the store has failed. Callers share a write."""
@@ -138,9 +139,9 @@ class AsyncStore:
                 log.error("store_writes_lost", batches=len(self._backlog))
                 self.on_loss()
 
-    def unwritten_since(self, payer: str, since: float) -> int:
+    def unwritten_since(self, payer: str, since: float) -> Spent:
         hours = range(hour_of(since), hour_of(time.time()) + 1, HOUR) if self.unwritten else ()
-        return sum(self.unwritten[payer, hour] for hour in hours)
+        return reduce(Spent.plus, filter(None, (self.unwritten.get((payer, hour)) for hour in hours)), Spent())
 
     async def is_ready(self) -> bool:
         try:

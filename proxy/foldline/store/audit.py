@@ -6,7 +6,7 @@ from typing import Any
 from foldline.codec import jsonio
 from foldline.errors import StoreError
 from foldline.store.database import Database, Row, RowSource
-from foldline.store.records import LOST_SEGMENT
+from foldline.store.records import LOST_SEGMENT, TURN_COST
 from foldline.store.tables import DRAFTS, ORDERS, OWNED, RecordTable
 from foldline.store.writes import COMPACTED
 
@@ -29,7 +29,14 @@ _TOTALS = {
     "input_tokens": f"SUM(input_tokens) {_TURN}",
     "cached_tokens": f"SUM(cached_tokens) {_TURN}",
     "output_tokens": f"SUM(output_tokens) {_CALL} IN {_CLIENTS}",
-    "saved_tokens": f"SUM(raw_tokens - sent_tokens) {_TURN}",
+    "saved_tokens": f"SUM(raw_tokens - sent_tokens) {_TURN} AND NOT shadow AND NOT oversize",
+    "shadow_tokens": f"SUM(raw_tokens - sent_tokens) {_TURN} AND shadow AND NOT oversize",
+    **{
+        column: f"SUM({column}) {_CALL} IN {_CLIENTS}"
+        for column in ("input_cost", "cached_cost", "cache_write_cost", "output_cost")
+    },
+    "own_cost": f"SUM({TURN_COST}) {_CALL} NOT IN {_CLIENTS}",
+    "saved_cost": f"SUM(saved_cost) {_TURN} AND NOT shadow",
     "own_tokens": f"SUM(input_tokens + output_tokens) {_CALL} NOT IN {_CLIENTS}",
     "compactions": f"COUNT(*) FROM events WHERE conversation = c.id AND status IN {COMPACTED}",
 }

@@ -25,7 +25,7 @@ _GROUPS = {
 
 @dataclass(slots=True)
 class UsageTotals:
-    """Tokens billed and saved, added up for one account, model or day."""
+    """What was billed and saved, added up for one group. The totals are those of a `Conversation`."""
 
     key: str = ""  # an account's id, a model, or days since the epoch
     name: str = ""
@@ -36,6 +36,20 @@ class UsageTotals:
     own_tokens: int = 0
     saved_tokens: int = 0
     shadow_tokens: int = 0  # what shadow mode would have saved
+    cache_write_tokens: int = 0
+    input_cost: int = 0
+    cached_cost: int = 0
+    cache_write_cost: int = 0
+    output_cost: int = 0
+    own_cost: int = 0
+    saved_cost: int = 0
+    shadow_cost: int = 0
+    unpriced_calls: int = 0
+    oversize_turns: int = 0
+    over_quota_turns: int = 0
+
+
+Totals = UsageTotals | Conversation
 
 
 @dataclass(slots=True)
@@ -56,6 +70,22 @@ class CheckpointInfo:
     tokens_after: int
 
 
+class Group(NamedTuple):
+    """One account, model or day."""
+
+    key: str
+    name: str
+
+
+class AccountQuota(NamedTuple):
+    """The quota that an account's latest call was under."""
+
+    account: str
+    name: str
+    payer: str
+    quota: str  # JSON
+
+
 class TurnSize(NamedTuple):
     """The size of one client request, as a point on a conversation's chart."""
 
@@ -66,9 +96,22 @@ class TurnSize(NamedTuple):
     checkpoint: str
 
 
-def net_saved(totals: UsageTotals | Conversation) -> int:
-    """Tokens saved, less those that Foldline's own calls cost."""
-    return totals.saved_tokens - totals.own_tokens
+def net_saved(totals: Totals, *, shadow: bool = False) -> int:
+    """Tokens saved, less those that Foldline's own calls cost. With `shadow`, those that shadow mode would have."""
+    return totals.shadow_tokens if shadow else totals.saved_tokens - totals.own_tokens
+
+
+def cost(totals: Totals) -> int | None:
+    """Own calls included. None if no call had a price; too low if `unpriced_calls` says that some had none."""
+    known = totals.input_cost + totals.cached_cost + totals.cache_write_cost + totals.output_cost + totals.own_cost
+    return None if totals.unpriced_calls and not known else known
+
+
+def net_saved_cost(totals: Totals, *, shadow: bool = False) -> int | None:
+    """As `net_saved`, in money. None if no call had a price."""
+    if cost(totals) is None:
+        return None
+    return totals.shadow_cost if shadow else totals.saved_cost - totals.own_cost
 
 
 def ids_starting(
@@ -195,14 +238,33 @@ def info_of(checkpoint: Checkpoint) -> CheckpointInfo:
     return CheckpointInfo(*[getattr(checkpoint, field.name) for field in fields(CheckpointInfo)])
 
 
-def usage(reader: RowSource, by: Grouping, since: float, among: list[str] | None = None) -> list[UsageTotals]:
-    key, name = _GROUPS[by]
+def grouped_usage(
+    reader: RowSource, by: Sequence[Grouping], since: float, among: list[str] | None = None
+) -> list[tuple[list[Group], UsageTotals]]:
+    """Each row with its group in every dimension of `by`. The totals are named after the first."""
     condition, values = _of_accounts(reader, among)
-    sums = ", ".join(f"SUM({column})" for column in USAGE)
-    select = f"SELECT {key}, {name}, {sums} FROM usage WHERE hour >= ? AND {condition} GROUP BY 1 ORDER BY 1"
-    return [
-        UsageTotals(str(row[0]), row[1], *map(int, row[2:])) for row in reader.rows(select, hour_of(since), *values)
-    ]
+    keys = ", ".join(_GROUPS[each][0] for each in by)
+    columns = [*(column for each in by for column in _GROUPS[each]), *(f"SUM({column})" for column in USAGE)]
+    select = f"SELECT {', '.join(columns)} FROM usage WHERE hour >= ? AND {condition} GROUP BY {keys} ORDER BY {keys}"
+    found = []
+    for row in reader.rows(select, hour_of(since), *values):
+        groups = [Group(str(row[2 * n]), row[2 * n + 1]) for n in range(len(by))]
+        found.append((groups, UsageTotals(*groups[0], *map(int, row[2 * len(by) :]))))
+    return found
+
+
+def account_quotas(reader: RowSource, since: float, among: list[str] | None = None) -> list[AccountQuota]:
+    """Of the accounts whose latest call since then was under a quota."""
+    condition, values = _of_accounts(reader, among)
+    ranked = f"""SELECT account, account_name, payer, quota,
+        ROW_NUMBER() OVER (PARTITION BY account ORDER BY updated_at DESC) AS place
+        FROM usage WHERE hour >= ? AND {condition}"""
+    select = f"SELECT account, account_name, payer, quota FROM ({ranked}) ranked WHERE place = 1 AND quota <> ''"
+    return [AccountQuota(*row) for row in reader.rows(f"{select} ORDER BY 1", hour_of(since), *values)]
+
+
+def usage(reader: RowSource, by: Grouping, since: float, among: list[str] | None = None) -> list[UsageTotals]:
+    return [totals for _, totals in grouped_usage(reader, [by], since, among)]
 
 
 def total(parts: list[UsageTotals]) -> UsageTotals:

@@ -2,16 +2,30 @@
 
 Digests are 16 bytes. Item lists are JSON arrays, as bytes, so that every value stays as the client wrote it.
 Times are seconds since the epoch. A *lineage* is a conversation with all its forks, named by its `root`.
+Money is in billionths of a US dollar, so that sums are exact.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+DOLLAR = 10**9
+TURN_COST = "input_cost + cached_cost + cache_write_cost + output_cost"  # `Turn.cost` in SQL
 LOST_SEGMENT = "lost"  # the segment of a link whose history had gone by the time that it was written
 
 
 def public_name(field: str) -> str:
     """A field's name as a column and in JSON output, where a checkpoint's id is called `window`."""
     return "window" if field == "checkpoint" else field
+
+
+class Spent(NamedTuple):
+    """What counts against a quota."""
+
+    tokens: int = 0
+    cost: int = 0
+
+    def plus(self, other: "Spent", sign: int = 1) -> "Spent":
+        return Spent(self.tokens + sign * other.tokens, self.cost + sign * other.cost)
 
 
 @dataclass(slots=True)
@@ -38,8 +52,20 @@ class Conversation:
     cached_tokens: int = 0
     output_tokens: int = 0
     own_tokens: int = 0  # input and output of Foldline's own calls
-    saved_tokens: int = 0  # raw minus sent tokens, over all turns, before subtracting `own_tokens`
+    saved_tokens: int = 0  # raw minus sent tokens, before subtracting `own_tokens`; none in shadow or oversize turns
     format: str = "responses"  # the wire format of every item in its lineage
+    shadow_tokens: int = 0  # what its turns in shadow mode would have saved
+    cache_write_tokens: int = 0
+    input_cost: int = 0  # of the input that was neither read from the cache nor written to it
+    cached_cost: int = 0
+    cache_write_cost: int = 0
+    output_cost: int = 0
+    own_cost: int = 0
+    saved_cost: int = 0  # before subtracting `own_cost`
+    shadow_cost: int = 0  # what its turns in shadow mode would have saved
+    unpriced_calls: int = 0  # these add nothing to any cost
+    oversize_turns: int = 0
+    over_quota_turns: int = 0
 
 
 @dataclass(slots=True)
@@ -64,6 +90,20 @@ class Turn:
     output_tokens: int = 0
     shadow: bool = False
     payer: str = ""  # a hash of the credential alone, without project headers; empty means the account
+    cache_write_tokens: int = 0
+    priced: bool = False  # if not, the model's price was unknown, and every cost is 0
+    input_cost: int = 0  # of the input that was neither read from the cache nor written to it
+    cached_cost: int = 0
+    cache_write_cost: int = 0
+    output_cost: int = 0
+    saved_cost: int = 0  # negative where a checkpoint's cache write cost more than it spared
+    oversize: bool = False  # the raw history was past the limit, so there is no request to have saved against
+    over_quota: bool = False  # in shadow mode, a quota would have refused it
+    quota: str = ""  # JSON: the policy's quota table, if it set one
+
+    @property
+    def cost(self) -> int:
+        return self.input_cost + self.cached_cost + self.cache_write_cost + self.output_cost
 
 
 @dataclass(slots=True)

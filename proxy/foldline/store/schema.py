@@ -87,8 +87,9 @@ CREATE TABLE tombstones (
     id TEXT, account TEXT, conversation TEXT, root TEXT, created_at DOUBLE PRECISION, PRIMARY KEY (id, account));
 CREATE INDEX tombstones_by_age ON tombstones (created_at);
 
-CREATE TABLE erased_turns (id TEXT PRIMARY KEY, account TEXT, root TEXT, tokens BIGINT, created_at DOUBLE PRECISION);
-CREATE INDEX erased_turns_by_root ON erased_turns (root, tokens);
+CREATE TABLE erased_turns (
+    id TEXT PRIMARY KEY, account TEXT, root TEXT, tokens BIGINT, cost BIGINT, created_at DOUBLE PRECISION);
+CREATE INDEX erased_turns_by_root ON erased_turns (root, tokens, cost);
 CREATE INDEX erased_turns_by_age ON erased_turns (created_at);
 
 CREATE TABLE held (
@@ -111,9 +112,29 @@ CREATE INDEX usage_by_payer ON usage (payer, hour)
 """
 
 
+_COSTS = ("cache_write_tokens", "input_cost", "cached_cost", "cache_write_cost", "output_cost", "saved_cost")
+_COST_TOTALS = (*_COSTS, "own_cost", "shadow_cost", "unpriced_calls", "oversize_turns", "over_quota_turns")
+_MONEY = [
+    *(f"ALTER TABLE turns ADD COLUMN {name} BIGINT DEFAULT 0" for name in _COSTS),
+    *(f"ALTER TABLE turns ADD COLUMN {name} BOOLEAN DEFAULT FALSE" for name in ("priced", "oversize", "over_quota")),
+    *(f"ALTER TABLE conversations ADD COLUMN {name} BIGINT DEFAULT 0" for name in (*_COST_TOTALS, "shadow_tokens")),
+    *(f"ALTER TABLE usage ADD COLUMN {name} BIGINT DEFAULT 0" for name in _COST_TOTALS),
+    """
+ALTER TABLE turns ADD COLUMN quota TEXT DEFAULT '';
+ALTER TABLE usage ADD COLUMN quota TEXT DEFAULT '';
+ALTER TABLE usage ADD COLUMN updated_at DOUBLE PRECISION DEFAULT 0;
+UPDATE usage SET unpriced_calls = turns + CASE own_tokens WHEN 0 THEN 0 ELSE 1 END;
+UPDATE conversations
+    SET unpriced_calls = counted.calls, shadow_tokens = counted.unsaved, saved_tokens = saved_tokens - counted.unsaved
+    FROM (SELECT conversation, COUNT(*) AS calls,
+        SUM(CASE WHEN shadow AND purpose = 'turn' THEN raw_tokens - sent_tokens ELSE 0 END) AS unsaved
+        FROM turns GROUP BY conversation) AS counted
+    WHERE counted.conversation = conversations.id""",
+]
+
 # A step is SQL, or a function that says whether it removed something of which no trace should remain.
 Step = str | Callable[[Transaction], bool]
-MIGRATIONS: list[list[Step]] = [[_FIRST], [_SECOND, format1_credentials.remove]]
+MIGRATIONS: list[list[Step]] = [[_FIRST], [_SECOND, *_MONEY, format1_credentials.remove]]
 
 
 def migrate(database: Database, *, create: bool) -> bytes:

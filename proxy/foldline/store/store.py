@@ -13,11 +13,23 @@ from platformdirs import user_data_path
 from foldline.errors import ConfigError, StoreError
 from foldline.store import deletion, erasure, schema, stale_writes, tombstones, writes
 from foldline.store.database import Database, batches, conditions
-from foldline.store.records import Checkpoint, Conversation, Draft, Link, OperatorCommand, Record, Segment, Splice, Turn
+from foldline.store.records import (
+    TURN_COST,
+    Checkpoint,
+    Conversation,
+    Draft,
+    Link,
+    OperatorCommand,
+    Record,
+    Segment,
+    Spent,
+    Splice,
+    Turn,
+)
 from foldline.store.sqlite import Sqlite
 from foldline.store.tables import CHECKPOINTS, CONVERSATIONS, DRAFTS, LINKS, ORDERS, SEGMENTS, SPLICES, TURNS
 
-_SPENT = "COALESCE(SUM(input_tokens + output_tokens + own_tokens), 0)"
+_SPENT = f"COALESCE(SUM(input_tokens + output_tokens + own_tokens), 0), COALESCE(SUM({TURN_COST} + own_cost), 0)"
 # UNION, not UNION ALL, so that a damaged store's cycle ends.
 _CHAIN = """WITH RECURSIVE chain (id, parent) AS (
     SELECT id, parent FROM segments WHERE id = ?
@@ -127,17 +139,24 @@ class Store:
         mine = "DELETE FROM drafts WHERE recipe = ? AND fold = ? AND owner = ?"
         self.database.run(mine, draft.recipe, draft.fold, draft.owner)
 
-    def lineage_tokens(self, root: str) -> int:
-        """Tokens spent by a conversation and all its forks, erased ones included."""
+    def lineage_spent(self, root: str) -> Spent:
+        """By a conversation and all its forks, erased ones included."""
         live = f"SELECT {_SPENT} FROM conversations WHERE root = ?"
-        erased = "SELECT COALESCE(SUM(tokens), 0) FROM erased_turns WHERE root = ?"
-        return int(self.database.rows(f"SELECT ({live}) + ({erased})", root, root)[0][0])
+        erased = "SELECT COALESCE(SUM(tokens), 0), COALESCE(SUM(cost), 0) FROM erased_turns WHERE root = ?"
+        rows = self.database.rows(f"{live} UNION ALL {erased}", root, root)
+        return Spent(*(int(sum(column)) for column in zip(*rows, strict=True)))
 
-    def account_tokens(self, payer: str, account: str, since: float) -> int:
-        """Tokens spent by the credential `payer` or by `account`, from the start of the hour that contains `since`."""
+    def account_spent(self, payer: str, account: str, since: float) -> Spent:
+        """By the credential `payer` or by `account`, from the start of the hour that contains `since`."""
         select = f"SELECT {_SPENT} FROM usage WHERE (payer = ? AND hour >= ?) OR (account = ? AND hour >= ?)"
         hour = writes.hour_of(since)
-        return int(self.database.rows(select, payer or account, hour, account, hour)[0][0])
+        return Spent(*map(int, self.database.rows(select, payer or account, hour, account, hour)[0]))
+
+    def lineage_tokens(self, root: str) -> int:
+        return self.lineage_spent(root).tokens
+
+    def account_tokens(self, payer: str, account: str, since: float) -> int:
+        return self.account_spent(payer, account, since).tokens
 
     def orders(self) -> list[OperatorCommand]:
         return ORDERS.select(self.database, "TRUE ORDER BY created_at, id")

@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterable
 
 from foldline.store.database import RowSource, Transaction, conditions
-from foldline.store.records import Conversation, Turn
+from foldline.store.records import TURN_COST, Conversation, Turn
 from foldline.store.tables import LINKS, OWNED, UPSTREAM_CONVERSATIONS
 
 _INSERT = "INSERT INTO tombstones (id, account, conversation, root, created_at)"
-_INSERT_TURN = "INSERT INTO erased_turns (id, account, root, tokens, created_at)"
+_INSERT_TURN = "INSERT INTO erased_turns (id, account, root, tokens, cost, created_at)"
 
 
 def lock_for_writing(transaction: Transaction, accounts: Iterable[str]) -> None:
@@ -32,8 +32,8 @@ def add(transaction: Transaction, id: str, account: str, conversation: str = "",
 def add_turn(transaction: Transaction, turn: Turn) -> bool:
     """Records what a turn of an erased conversation spent. False if it has been counted before."""
     tokens = turn.output_tokens + (0 if turn.purpose == "background" else turn.input_tokens)
-    insert = f"{_INSERT_TURN} VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
-    return transaction.run(insert, turn.id, turn.account, turn.root, tokens, time.time()) > 0
+    insert = f"{_INSERT_TURN} VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+    return transaction.run(insert, turn.id, turn.account, turn.root, tokens, turn.cost, time.time()) > 0
 
 
 def replace_conversation(transaction: Transaction, id: str, account: str, root: str) -> None:
@@ -43,7 +43,7 @@ def replace_conversation(transaction: Transaction, id: str, account: str, root: 
     for table in (LINKS, UPSTREAM_CONVERSATIONS):
         transaction.run(f"{_INSERT} SELECT id, account, conversation, root, ? FROM {table.name} {owned}", now, id)
     tokens = "output_tokens + CASE purpose WHEN 'background' THEN 0 ELSE input_tokens END"
-    transaction.run(f"{_INSERT_TURN} SELECT id, account, root, {tokens}, ? FROM turns {owned}", now, id)
+    transaction.run(f"{_INSERT_TURN} SELECT id, account, root, {tokens}, {TURN_COST}, ? FROM turns {owned}", now, id)
     delete_conversation(transaction, id)
 
 

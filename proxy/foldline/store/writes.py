@@ -14,8 +14,12 @@ from foldline.store.tables import CONVERSATIONS, DRAFTS, LINKS, table_of
 
 HOUR = 3600
 COMPACTED = ("installed", "shadow", "client")  # the statuses of an event that count as a compaction
-TOTALS = ("turns", "compactions", "input_tokens", "cached_tokens", "output_tokens", "own_tokens", "saved_tokens")
-USAGE = ("turns", "input_tokens", "cached_tokens", "output_tokens", "own_tokens", "saved_tokens", "shadow_tokens")
+USAGE = (
+    "turns", "input_tokens", "cached_tokens", "output_tokens", "own_tokens", "saved_tokens", "shadow_tokens",
+    "cache_write_tokens", "input_cost", "cached_cost", "cache_write_cost", "output_cost", "own_cost", "saved_cost",
+    "shadow_cost", "unpriced_calls", "oversize_turns", "over_quota_turns",
+)  # fmt: skip
+TOTALS = (*USAGE, "compactions")
 
 _NO_TOTALS = dict.fromkeys(TOTALS, 0)
 _DESCRIBE = f"""{CONVERSATIONS.on_conflict} DO UPDATE SET
@@ -24,9 +28,10 @@ _DESCRIBE = f"""{CONVERSATIONS.on_conflict} DO UPDATE SET
     "window" = excluded."window", updated_at = excluded.updated_at, expires_at = excluded.expires_at
     WHERE excluded.updated_at >= conversations.updated_at"""
 _ADD_TOTALS = f"UPDATE conversations SET {', '.join(f'{name} = {name} + ?' for name in TOTALS)} WHERE id = ?"
-_ADD_USAGE = f"""INSERT INTO usage (account, hour, model, payer, account_name, {", ".join(USAGE)})
-    VALUES (?, ?, ?, ?, ?, {", ".join("?" * len(USAGE))}) ON CONFLICT (account, hour, model, payer) DO UPDATE SET
+_ADD_USAGE = f"""INSERT INTO usage (account, hour, model, payer, account_name, quota, updated_at, {", ".join(USAGE)})
+    VALUES (?, ?, ?, ?, ?, ?, ?, {", ".join("?" * len(USAGE))}) ON CONFLICT (account, hour, model, payer) DO UPDATE SET
     account_name = COALESCE(NULLIF(excluded.account_name, ''), usage.account_name),
+    quota = excluded.quota, updated_at = excluded.updated_at,
     {", ".join(f"{name} = usage.{name} + excluded.{name}" for name in USAGE)}"""
 _UPSERTS: dict[type, str] = {
     Link: LINKS.upsert,
@@ -60,16 +65,26 @@ def _put(transaction: Transaction, record: Record) -> bool:
 
 
 def _amounts(turn: Turn) -> dict[str, int]:
+    unpriced = {"unpriced_calls": int(not turn.priced)}
     if turn.purpose == "background":
-        return {"output_tokens": turn.output_tokens}
+        return unpriced | {"output_tokens": turn.output_tokens, "output_cost": turn.output_cost}
     if turn.purpose != "turn":
-        return {"own_tokens": turn.input_tokens + turn.output_tokens}
-    return {
+        return unpriced | {"own_tokens": turn.input_tokens + turn.output_tokens, "own_cost": turn.cost}
+    saving = "shadow" if turn.shadow else "saved"  # in shadow mode nothing was really saved
+    return unpriced | {
         "turns": 1,
         "input_tokens": turn.input_tokens,
         "cached_tokens": turn.cached_tokens,
+        "cache_write_tokens": turn.cache_write_tokens,
         "output_tokens": turn.output_tokens,
-        "saved_tokens": turn.raw_tokens - turn.sent_tokens,
+        "input_cost": turn.input_cost,
+        "cached_cost": turn.cached_cost,
+        "cache_write_cost": turn.cache_write_cost,
+        "output_cost": turn.output_cost,
+        f"{saving}_tokens": 0 if turn.oversize else turn.raw_tokens - turn.sent_tokens,
+        f"{saving}_cost": turn.saved_cost,
+        "oversize_turns": int(turn.oversize),
+        "over_quota_turns": int(turn.over_quota),
     }
 
 
@@ -85,12 +100,13 @@ def _add_totals(transaction: Transaction, new: list[Record]) -> None:
 
 
 def _add_usage(transaction: Transaction, new: list[Record], names: dict[str, str]) -> None:
-    usage: defaultdict[tuple[str, int, str, str], Counter[str]] = defaultdict(Counter)
+    usage: defaultdict[tuple[str, int, str, str], list[Turn]] = defaultdict(list)
     for record in new:
         if isinstance(record, Turn):
-            amounts = _amounts(record)
-            if record.shadow:  # nothing was really saved
-                amounts["shadow_tokens"] = amounts.pop("saved_tokens", 0)
-            usage[record.account, hour_of(record.at), record.model, record.payer or record.account].update(amounts)
-    for key, added in sorted(usage.items()):
-        transaction.run(_ADD_USAGE, *key, names.get(key[0], ""), *[added[name] for name in USAGE])
+            usage[record.account, hour_of(record.at), record.model, record.payer or record.account].append(record)
+    for key, turns in sorted(usage.items()):
+        added, latest = Counter[str](), max(turns, key=lambda turn: turn.at)
+        for turn in turns:
+            added.update(_amounts(turn))
+        described = names.get(key[0], ""), latest.quota, latest.at
+        transaction.run(_ADD_USAGE, *key, *described, *[added[name] for name in USAGE])
