@@ -60,7 +60,8 @@ def test_totals_follow_turns_and_events_once(store):
     ]
     store.commit(batch)
     store.commit(batch)
-    assert [getattr(store.conversation("c"), name) for name in TOTALS] == [1, 3, 41, 30, 5, 77, 60]
+    names = "turns", "compactions", "input_tokens", "cached_tokens", "output_tokens", "own_tokens", "saved_tokens"
+    assert [getattr(store.conversation("c"), name) for name in names] == [1, 3, 41, 30, 5, 77, 60]
     assert store.lineage_tokens("c") == store.account_tokens("acct", "acct", 0) == 123
 
 
