@@ -15,11 +15,13 @@ import pytest
 from aiohttp import web
 
 from foldline.errors import ConfigError
-from foldline.launch.clients import client_of
-from foldline.launch.codex import CHATGPT_UPSTREAM
+from foldline.launch.adapters import adapter_for
+from foldline.launch.adapters.codex import CHATGPT_UPSTREAM
+from foldline.launch.invocation import Invocation
 from tests.support import items
 from tests.support.codex import Codex
 from tests.support.proxies import FOLDLINE, clean_environment, eventually, run_foldline
+from tests.support.upstream import FakeUpstream
 
 OPENAI, OTHER, THIRD = "https://api.openai.com/v1", "https://other.test/v1", "https://third.test/v1"
 CHATGPT_LOGIN = {"auth_mode": "chatgpt", "OPENAI_API_KEY": None, "tokens": {"access_token": "x"}}
@@ -121,31 +123,54 @@ async def test_on_a_terminal_ctrl_c_comes_once_and_nothing_else_is_written(argum
     assert account.startswith("foldline: 3 requests")
 
 
+POST = """
+import json, os, sys, urllib.request
+
+for variable, path in zip(sys.argv[1::2], sys.argv[2::2]):
+    body = {"model": "test-model", "max_tokens": 9, "messages": [{"role": "user", "content": "Hello."}]}
+    headers = {"authorization": "Bearer " + variable, "content-type": "application/json", "anthropic-version": "1"}
+    urllib.request.urlopen(urllib.request.Request(os.environ[variable] + path, json.dumps(body).encode(), headers))
+"""
+
+
+async def test_each_key_reaches_only_the_upstream_that_its_variable_named(upstream, tmp_path):
+    """A gateway may serve Messages under OpenAI's variable too."""
+    async with FakeUpstream() as anthropic:
+        env = clean_environment(OPENAI_BASE_URL=upstream.url, ANTHROPIC_BASE_URL=anthropic.origin)
+        posts = ["OPENAI_BASE_URL", "/chat/completions", "OPENAI_BASE_URL", "/messages"]
+        posts += ["ANTHROPIC_BASE_URL", "/v1/messages"]
+        command = ["--store", tmp_path / "store.db", sys.executable, "-c", POST, *posts]
+        finished = await run_foldline("run", *command, env=env)
+    assert finished.code == 0, finished.stderr
+    assert finished.stderr.startswith("foldline: 3 requests")
+    assert [turn.key for turn in upstream.turns] == ["OPENAI_BASE_URL"] * 2
+    assert {call.key for call in anthropic.requests} == {"ANTHROPIC_BASE_URL"}
+
+
 @pytest.mark.parametrize(
-    ("environment", "given", "expected"),
+    ("posts", "said"),
     [
-        ({}, None, OPENAI),
-        ({"OPENAI_BASE_URL": ""}, None, OPENAI),
-        ({"OPENAI_BASE_URL": OTHER, "OPENAI_API_BASE": THIRD}, None, OTHER),
-        ({"OPENAI_API_BASE": THIRD}, None, THIRD),
-        ({"OPENAI_BASE_URL": OTHER}, THIRD, THIRD),
+        ([], "foldline: no request for a model came through the proxy. If its URL is fixed"),
+        (["OPENAI_BASE_URL", "/embeddings"] * 2, "foldline: 2 requests passed through unchanged. Only Responses"),
     ],
 )
-def test_the_default_upstream_is_the_commands_own(environment, given, expected):
-    assert client_of(["agent"], environment, given).upstream == expected
+async def test_the_closing_line_tells_whether_anything_came(arguments, upstream, posts, said):
+    upstream.intercept = lambda call: web.json_response({})
+    finished = await run_foldline(*arguments, sys.executable, "-c", POST, *posts)
+    assert finished.stderr.startswith(said)
 
 
-def test_a_bad_inherited_url_is_named():
-    with pytest.raises(ConfigError, match="OPENAI_BASE_URL"):
-        client_of(["agent"], {"OPENAI_BASE_URL": "localhost:9"}, None)
-
-
-def codex_client(home, *arguments, login=None, config="", upstream=None, **environment):
+def codex_client(home, *arguments, login=None, config="", upstream=None, window=None, **environment):
     (home / "config.toml").write_text(config, encoding="utf-8")
     (home / "work.config.toml").write_text(f'openai_base_url = "{THIRD}"')
     if login:
         (home / "auth.json").write_text(json.dumps(login))
-    return client_of(["/bin/codex", *arguments], {"CODEX_HOME": str(home), **environment}, upstream)
+    environment |= {"CODEX_HOME": str(home)}
+    return adapter_for(Invocation(["/bin/codex", *arguments], environment, upstream=upstream, window=window))
+
+
+def command_behind(codex, origin):
+    return codex.pointed_at(dict.fromkeys(codex.upstreams(), origin), None).command
 
 
 @pytest.mark.parametrize(
@@ -165,7 +190,7 @@ def codex_client(home, *arguments, login=None, config="", upstream=None, **envir
     ],
 )
 def test_codexs_upstream_follows_its_settings_and_login(tmp_path, arguments, state, expected):
-    assert codex_client(tmp_path, *arguments, **state).upstream == expected
+    assert [*codex_client(tmp_path, *arguments, **state).upstreams().values()] == [expected]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +204,7 @@ def test_codexs_upstream_follows_its_settings_and_login(tmp_path, arguments, sta
 )
 def test_where_it_cannot_tell_it_says_what_to_set(tmp_path, arguments, config, said):
     with pytest.raises(ConfigError, match=said) as raised:
-        codex_client(tmp_path, *arguments, config=config)
+        codex_client(tmp_path, *arguments, config=config).upstreams()
     assert "\n" not in str(raised.value)
 
 
@@ -228,7 +253,8 @@ async def test_codex_gets_the_kind_of_base_that_it_had_and_the_proxy_serves_it(
     tmp_path, proxy, agent, state, given, base
 ):
     running = await proxy()
-    url = codex_client(tmp_path, upstream=given, **state).url_at(running)
+    override = command_behind(codex_client(tmp_path, upstream=given, **state), running.origin)[2]
+    url = json.loads(override.partition("=")[2])
     assert url == running.origin + base
     for transport in ("history", "websocket"):
         assert (await (await agent(url, transport)).step()).ok
@@ -244,7 +270,7 @@ async def test_codex_gets_the_kind_of_base_that_it_had_and_the_proxy_serves_it(
     ],
 )
 def test_codexs_window_is_only_raised_and_the_users_own_stands(tmp_path, window, config, added):
-    command = codex_client(tmp_path, "exec", login=CHATGPT_LOGIN, config=config).command_for(OTHER, window)
+    command = command_behind(codex_client(tmp_path, "exec", login=CHATGPT_LOGIN, config=config, window=window), OTHER)
     assert command[3:] == [*added, "exec"]
 
 

@@ -3,6 +3,7 @@
 from prometheus_client import Counter, Histogram
 
 REQUESTS = Counter("foldline_requests", "Requests for a response.", ["door", "status"])
+RELAYED = Counter("foldline_relayed_requests", "Other requests, which passed through unchanged.")
 TOKENS = Counter("foldline_tokens", "Tokens billed by the upstream.", ["purpose", "kind"])
 SAVED = Counter("foldline_saved_tokens", "Input tokens that compaction kept from being sent.")
 COMPACTIONS = Counter("foldline_compactions", "Attempts at compaction.", ["status", "reason", "implementation"])

@@ -16,7 +16,9 @@ _BASE_URL = re.compile(r"OPENAI_BASE_URL=(http://127\.0\.0\.1:\d+/v1)")
 
 def clean_environment(**extra):
     """This process's environment, without the settings that would point Foldline or a client elsewhere."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FOLDLINE_", "OPENAI_"))}
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(("FOLDLINE_", "OPENAI_", "ANTHROPIC_"))
+    }
     return {name: value for name, value in inherited.items() if not name.lower().endswith("_proxy")} | extra
 
 

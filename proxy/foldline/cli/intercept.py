@@ -28,7 +28,7 @@ def intercept(
         typer.Option(
             envvar="FOLDLINE_UPSTREAM",
             metavar="URL",
-            show_default=serve.DEFAULT_UPSTREAM,
+            show_default="OpenAI and Anthropic",
             help="An API's base URL. Only its host is decrypted. Repeat for more.",
         ),
     ] = None,
@@ -47,6 +47,7 @@ def intercept(
     from foldline import logs
     from foldline.server import process
     from foldline.server.app import Options
+    from foldline.server.intercept.routes import DEFAULT_BASES
 
     logs.configure(log_level)
     options = Options(
@@ -60,7 +61,7 @@ def intercept(
         grace=grace,
     )
     process.allow_many_files()
-    process.run(_intercept(options, upstream or [serve.DEFAULT_UPSTREAM]))
+    process.run(_intercept(options, upstream or DEFAULT_BASES))
 
 
 async def _intercept(options: "Options", upstreams: list[str]) -> None:

@@ -27,6 +27,7 @@ def run(
             help="The API's base URL.",
         ),
     ] = None,
+    anthropic_upstream: serve.AnthropicOption = None,
     window: serve.WindowOption = None,
     store: StoreOption = None,
     policy: serve.PolicyOption = "default",
@@ -40,11 +41,12 @@ def run(
     """Run a command behind a private proxy, and end as it ends."""
     if intercept:
         require_mitmproxy()
-    from foldline.launch import child, clients, private
+    from foldline.launch import adapters, child, private
+    from foldline.launch.invocation import Invocation
     from foldline.server.app import Options
 
-    client = clients.client_of(command, os.environ, upstream)
-    options = Options(client.upstream, port=0, window=window, store=store, policy=policy, timeout=timeout)
+    invocation = Invocation(command, os.environ, Path(), upstream, anthropic_upstream, window)
+    options = Options(port=0, window=window, store=store, policy=policy, timeout=timeout)
     with private.logging_to(log, log_level):
-        status = private.run_behind(client, options, intercept=intercept, quiet=quiet)
+        status = private.run_behind(adapters.adapter_for(invocation), options, intercept=intercept, quiet=quiet)
     child.end_as(status)

@@ -6,8 +6,6 @@ import typer
 
 from foldline.cli.options import StoreOption, finite
 
-DEFAULT_UPSTREAM = "https://api.openai.com/v1"
-
 
 def _seconds(variable: str, meaning: str) -> Any:
     return typer.Option(envvar=variable, min=0.1, callback=finite, metavar="SECONDS", help=meaning)

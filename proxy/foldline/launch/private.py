@@ -1,17 +1,21 @@
-"""A proxy that lives as long as one command, and writes nothing to the terminal while that runs."""
+"""Proxies that live as long as one command, and write nothing to the terminal while that runs."""
 
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from foldline import logs
 from foldline.errors import ConfigError
 from foldline.launch import child, summary
-from foldline.launch.clients import LaunchedClient
+from foldline.launch.adapters.base import Adapter
 from foldline.server import process
 from foldline.server.app import Options, serving
+
+_INTERCEPT_ADVICE = "Does it read HTTPS_PROXY, and is --upstream its URL?"
 
 
 @contextmanager
@@ -25,27 +29,35 @@ def logging_to(path: Path | None, level: str) -> Iterator[None]:
         yield
 
 
-def run_behind(client: LaunchedClient, options: Options, *, intercept: bool, quiet: bool) -> int:
-    """The command's status, once the proxy has written its counts."""
+def run_behind(adapter: Adapter, options: Options, *, intercept: bool, quiet: bool) -> int:
+    """The command's status, once the proxies have written their counts."""
     try:
-        status = process.run(_run(client, options, intercept))
+        status = process.run((_intercept if intercept else _redirect)(adapter, options))
     except child.LaunchError as error:
         _say([str(error)])
         return error.status
     if not quiet:
-        _say(summary.closing_lines(intercepted=intercept))
+        _say(summary.closing_lines(_INTERCEPT_ADVICE if intercept else adapter.advice))
     return status
 
 
-async def _run(client: LaunchedClient, options: Options, intercept: bool) -> int:
-    if intercept:
-        from foldline.server.intercept.proxy import intercepting
+async def _intercept(adapter: Adapter, options: Options) -> int:
+    from foldline.server.intercept.proxy import intercepting
 
-        async with intercepting(options, [client.upstream]) as interceptor:
-            return await child.run(client.command_for(client.upstream, options.window), interceptor.variables)
-    async with serving(options) as proxy:
-        variables = client.variables_for(proxy.url) | _direct_to_loopback()
-        return await child.run(client.command_for(client.url_at(proxy), options.window), variables)
+    async with intercepting(options, [*adapter.upstreams().values()]) as interceptor:
+        return await child.run(adapter.intercepted(), interceptor.variables)
+
+
+async def _redirect(adapter: Adapter, options: Options) -> int:
+    upstreams = adapter.upstreams()
+    async with AsyncExitStack() as stack:
+        proxies = {
+            url: await stack.enter_async_context(serving(replace(options, upstream=url)))
+            for url in dict.fromkeys(upstreams.values())
+        }
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="foldline-")))
+        launch = adapter.pointed_at({name: proxies[url].origin for name, url in upstreams.items()}, scratch)
+        return await child.run(launch.command, launch.variables | _direct_to_loopback())
 
 
 def _direct_to_loopback() -> dict[str, str]:

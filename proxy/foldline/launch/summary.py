@@ -1,4 +1,4 @@
-"""What this process's proxy did, in a line or two. The store is shared, so the figures come from the metrics."""
+"""What this process's proxies did, in a line or two. The store is shared, so the figures come from the metrics."""
 
 from prometheus_client import Counter
 
@@ -6,15 +6,14 @@ from foldline import metrics
 from foldline.console.wording import amount, counted
 
 
-def closing_lines(*, intercepted: bool) -> list[str]:
-    requests = _total(metrics.REQUESTS)
+def closing_lines(advice: str) -> list[str]:
+    """`advice` is for when the command went round the proxy."""
+    requests, relayed = _total(metrics.REQUESTS), _total(metrics.RELAYED)
+    if relayed and not requests:
+        formats = "Responses, Chat Completions and Messages"
+        return [f"{counted(relayed, 'request')} passed through unchanged. Only {formats} are compacted."]
     if not requests:
-        hint = (
-            "Does it read HTTPS_PROXY, and is --upstream its URL?"
-            if intercepted
-            else "If its URL is fixed, try --intercept."
-        )
-        return [f"the command sent no Responses API request through the proxy. {hint}"]
+        return [f"no request for a model came through the proxy. {advice}"]
     sent, cached, received = (_total(metrics.TOKENS, kind=kind) for kind in ("input", "cached", "output"))
     line = f"{counted(requests, 'request')}, {amount(sent)} tokens in ({amount(cached)} cached), {amount(received)} out"
     line += f"; {counted(compactions := _total(metrics.COMPACTIONS, status='installed'), 'compaction')}"

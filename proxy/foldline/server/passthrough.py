@@ -7,6 +7,7 @@ import aiohttp
 import structlog
 from aiohttp import web
 
+from foldline import metrics
 from foldline.upstream import websockets
 from foldline.upstream.caller import Caller
 from foldline.upstream.client import NETWORK_ERRORS
@@ -17,6 +18,7 @@ Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
 async def relay(request: web.Request, caller: Caller, path: str, body: bytes | None = None) -> web.StreamResponse:
+    metrics.RELAYED.inc()
     started, upstream, headers = time.monotonic(), caller.upstream, caller.headers.copy()
     if body is None and request.content_length is not None:
         headers["content-length"] = str(request.content_length)
@@ -53,6 +55,7 @@ async def _next_chunk(answer: aiohttp.ClientResponse, request: web.Request) -> b
 
 async def tunnel(request: web.Request, caller: Caller, path: str) -> web.WebSocketResponse:
     """A WebSocket to another endpoint, frame for frame."""
+    metrics.RELAYED.inc()
     far, headers = await websockets.connect(caller, path)
     async with far:
         near = websockets.accepting(far, headers)

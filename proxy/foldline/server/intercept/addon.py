@@ -51,7 +51,8 @@ class Redirect:
         """One Foldline for each base, on the store of `options`."""
         async with AsyncExitStack() as stack:
             for route in self.routes:
-                own = replace(options, upstream=str(route.base), host="127.0.0.1", port=0, door="intercept")
+                own = replace(options, upstream=str(route.base), anthropic_upstream=None)
+                own = replace(own, host="127.0.0.1", port=0, door="intercept")
                 proxy = await stack.enter_async_context(serving(own))
                 upstream = proxy.upstream
                 if is_own_proxy(upstream.proxy, own_ports):

@@ -10,7 +10,9 @@ from urllib.parse import unquote
 from yarl import URL
 
 from foldline.upstream.client import parse_base
+from foldline.upstream.router import ANTHROPIC, OPENAI
 
+DEFAULT_BASES = [OPENAI, ANTHROPIC]
 _SEPARATOR = re.compile(r"(/|\\|%2f|%5c)", re.IGNORECASE)
 
 

@@ -1,7 +1,7 @@
 """The Codex CLI, which takes its URL from its settings and its kind of login. Its files are only read."""
 
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,9 @@ from typing import Any
 from foldline.codec import jsonio
 from foldline.context import clients
 from foldline.errors import ConfigError
+from foldline.launch import settings
+from foldline.launch.adapters.base import Adapter, Launch
+from foldline.launch.invocation import Invocation
 
 CHATGPT_UPSTREAM = f"https://chatgpt.com{clients.CHATGPT_BASE}"
 _BUILT_IN_URL = "openai_base_url"
@@ -16,13 +19,14 @@ _WINDOW = "model_context_window"
 _SYSTEM_SETTINGS = Path("/etc/codex/config.toml")
 
 
-class Codex:
+class Codex(Adapter):
     """The settings that one Codex command line would use: its `-c` overrides first, then its config files."""
 
-    def __init__(self, command: list[str], environment: Mapping[str, str]) -> None:
-        self._command, self._environment = command, environment
-        self._arguments = command[: command.index("--")] if "--" in command else command
-        self._home = Path(environment.get("CODEX_HOME") or Path.home() / ".codex")
+    def __init__(self, invocation: Invocation) -> None:
+        super().__init__(invocation)
+        self._command, self._arguments = invocation.command, invocation.options
+        self._environment, self._given = invocation.environment, invocation.given
+        self._home = invocation.path("CODEX_HOME", invocation.home / ".codex")
         overrides = [_override(text) for _, text in self._given("-c", "--config")]
         self._layers = [*overrides[::-1], *map(_read_settings, self._files())]  # the first that has a key wins
         provider = "oss" if "--oss" in self._arguments else self._setting("model_provider") or "openai"
@@ -32,28 +36,39 @@ class Codex:
                 f"Codex's provider {provider!r} has no base_url in its config.toml; define a provider that has one"
             )
 
-    def upstream(self) -> str | None:
-        """None for an API key with no URL in the settings."""
+    def upstreams(self) -> dict[str, str]:
+        return {self._url_key: self._upstream()}
+
+    def pointed_at(self, origins: Mapping[str, str], scratch: Path) -> Launch:
+        """It reads no variable, and the programs that it runs must not send their keys to its provider."""
+        base = clients.CHATGPT_BASE if self._expects_chatgpt() else "/v1"
+        return Launch(self._with_url(origins[self._url_key] + base), {})
+
+    def intercepted(self) -> list[str]:
+        return self._with_url(self._upstream())
+
+    def _upstream(self) -> str:
         url = self._own_url()
-        if not url and self._uses_chatgpt() is None:
+        if not (url or self.invocation.upstream) and self._uses_chatgpt() is None:
             raise ConfigError(
                 f"{self._home / 'auth.json'} shows no login: run `codex login`, or pass --upstream {CHATGPT_UPSTREAM} "
                 "for a ChatGPT login or --upstream https://api.openai.com/v1 for an API key"
             )
-        return url or None
+        return self.openai(url, f"Codex's {self._url_key}")
 
-    def expects_chatgpt(self, upstream: str) -> bool:
+    def _expects_chatgpt(self) -> bool:
         """Whether Codex would take its base URL for ChatGPT's, were there no proxy."""
-        return any(url.rstrip("/").endswith(clients.CHATGPT_BASE) for url in (upstream, self._own_url()))
+        return any(url.rstrip("/").endswith(clients.CHATGPT_BASE) for url in (self._upstream(), self._own_url()))
 
-    def pointed_at(self, url: str, window: int | None) -> list[str]:
+    def _with_url(self, url: str) -> list[str]:
         """The command with `url` as its base URL.
 
         The overrides go after the user's own, because a subcommand's overrides replace earlier ones. Any override also
         stops Codex from using its shared background server, which would bypass this proxy.
         """
         overrides = ["-c", f"{self._url_key}={jsonio.dumps(url).decode()}"]
-        if (raised := clients.codex_window_for(window or 0)) and not any(_WINDOW in layer for layer in self._layers):
+        raised = clients.codex_window_for(self.invocation.window or 0)
+        if raised and not any(_WINDOW in layer for layer in self._layers):
             overrides += ["-c", f"{_WINDOW}={raised}"]  # Codex lowers it to the most that the model allows
         at = max((end for end, _ in self._given("-c", "--config")), default=1)
         return [*self._command[:at], *overrides, *self._command[at:]]
@@ -65,7 +80,7 @@ class Codex:
         """None if no login shows."""
         if self._environment.get("CODEX_API_KEY") and {"exec", "e"} & {*self._arguments}:
             return False
-        if login := jsonio.load_object(_read(self._home / "auth.json")):
+        if login := jsonio.load_object(settings.read(self._home / "auth.json")):
             mode = login.get("auth_mode")
             return str(mode).lower() != "apikey" if mode else not login.get("OPENAI_API_KEY")
         if self._environment.get("CODEX_ACCESS_TOKEN"):
@@ -75,25 +90,12 @@ class Codex:
         return None
 
     def _setting(self, key: str) -> str:
-        found: Iterator[object] = (reduce(_member, key.split("."), layer) for layer in self._layers)
-        return next((value for value in found if isinstance(value, str)), "")
+        return next((value for layer in self._layers if (value := settings.text(layer, *key.split(".")))), "")
 
     def _files(self) -> list[Path]:
         profiles = [self._home / f"{name}.config.toml" for _, name in self._given("-p", "--profile")]
         own = [] if "--ignore-user-config" in self._arguments else [*profiles[-1:], self._home / "config.toml"]
         return [*own, _SYSTEM_SETTINGS]
-
-    def _given(self, short: str, long: str) -> Iterator[tuple[int, str]]:
-        """Each value of an option, with the place of the argument after it."""
-        for at, argument in enumerate(self._arguments):
-            if argument in (short, long):
-                yield from ((at + 2, value) for value in self._arguments[at + 1 : at + 2])
-            elif argument.startswith((f"{long}=", short)):
-                yield at + 1, argument.removeprefix(long if argument.startswith(long) else short).removeprefix("=")
-
-
-def _member(table: Any, name: str) -> Any:
-    return table.get(name) if isinstance(table, dict) else None
 
 
 def _override(text: str) -> Any:
@@ -108,15 +110,6 @@ def _override(text: str) -> Any:
 
 def _read_settings(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(_read(path).decode("utf-8-sig"))
+        return tomllib.loads(settings.read(path).decode("utf-8-sig"))
     except ValueError as error:
         raise ConfigError(f"cannot read Codex's settings in {path}: {error}") from None
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return b""
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None

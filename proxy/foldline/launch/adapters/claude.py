@@ -1,0 +1,61 @@
+"""Claude Code, where the `env` of a settings file overrides the environment."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from foldline.codec import jsonio
+from foldline.launch import settings
+from foldline.launch.adapters.base import ANTHROPIC_URL, Adapter, Launch, unconfirmed
+
+_OPTION = "--settings"  # outranks the user's and the project's files
+
+
+class Claude(Adapter):
+    """It speaks only Messages, so `--upstream` is for those, and OpenAI's variables are left to the tools it runs."""
+
+    advice = "Bedrock, Vertex, Foundry and a URL in managed settings go round the proxy."
+
+    def upstreams(self) -> dict[str, str]:
+        run = self.invocation
+        if run.anthropic_upstream:
+            return {ANTHROPIC_URL: self.anthropic()}
+        if run.upstream:
+            return {ANTHROPIC_URL: run.upstream}
+        source, url = next(iter(self._urls.items()), ("", ""))
+        if isinstance(source, Path) and source != self._user_file:
+            raise unconfirmed(source, "--anthropic-upstream")
+        return {ANTHROPIC_URL: self.anthropic(url, f"{ANTHROPIC_URL} in {source}")}
+
+    def pointed_at(self, origins: Mapping[str, str], scratch: Path) -> Launch:
+        if not self._urls:
+            return Launch(self.invocation.command, dict(origins))
+        path = scratch / "settings.json"
+        path.write_bytes(jsonio.dumps(self._given | {"env": {**settings.table(self._given, "env"), **origins}}))
+        return Launch(self.invocation.with_option(_OPTION, str(path)), dict(origins))
+
+    @property
+    def _user_file(self) -> Path:
+        return self.invocation.path("CLAUDE_CONFIG_DIR", self.invocation.home / ".claude").resolve() / "settings.json"
+
+    @cached_property
+    def _given(self) -> dict[str, Any]:
+        given = self.invocation.option(_OPTION).strip()
+        if not given or given.startswith("{"):
+            return settings.json_text(given, _OPTION)
+        return settings.json_file(self.invocation.folder / given)
+
+    @cached_property
+    def _urls(self) -> dict[str | Path, str]:
+        """The base URLs in its settings, by source. The first is in force."""
+        project = self.invocation.folders[0] / ".claude"
+        files = {
+            "local": project / "settings.local.json",
+            "project": project / "settings.json",
+            "user": self._user_file,
+        }
+        sources = [names for _, names in self.invocation.given("--setting-sources")] or [",".join(files)]
+        layers: dict[str | Path, object] = {_OPTION: self._given}
+        layers |= {path: settings.json_file(path) for name, path in files.items() if name in sources[-1]}
+        return {source: url for source, layer in layers.items() if (url := settings.text(layer, "env", ANTHROPIC_URL))}
