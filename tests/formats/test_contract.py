@@ -166,7 +166,7 @@ async def test_the_upstream_accepts_a_request_for_a_summary(wire, upstream):
     sent = plan.items(body.history.preamble + body.history.items, "Sum it up.")
     answer = await wire.send(body.envelope.body(sent, plan.changes))
     assert answer.status == 200, answer.raw
-    assert upstream.calls[-1].text.endswith("Sum it up.") and TASK in upstream.calls[-1].text
+    assert "Sum it up." in items.text_of(upstream.calls[-1].items[-1]) and TASK in upstream.calls[-1].text
 
 
 async def test_the_upstreams_overflow_is_recognised(wire, upstream):
