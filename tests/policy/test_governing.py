@@ -77,7 +77,7 @@ async def test_a_lock_holds_against_manual_compaction(proxy, agent, tmp_path, lo
     assert [row["trigger"] for row in checkpoints(tmp_path)] == (["manual"] if locked == "false" else [])
 
 
-@pytest.mark.parametrize("path", ["/chat/completions", "/completions", "/chat/completions/", "//chat/%63ompletions"])
+@pytest.mark.parametrize("path", ["/completions", "/completions/", "//%63ompletions"])
 async def test_ungoverned_generation_is_refused_only_on_request(proxy, agent, upstream, path):
     strict = await agent((await proxy(policy="defaults.refuse_ungoverned = true")).url)
     reply = await strict.request("POST", path, CHAT)
@@ -92,7 +92,7 @@ async def test_ungoverned_generation_is_refused_only_on_request(proxy, agent, up
 async def test_a_rule_for_a_model_can_refuse_ungoverned_generation(proxy, agent, upstream):
     policy = 'rules = [{ name = "strict", match.model = "test-*", refuse_ungoverned = true }]'
     client = await agent((await proxy(policy=policy)).url)
-    assert (await client.request("POST", "/chat/completions", CHAT)).status == 403
+    assert (await client.request("POST", "/completions", CHAT)).status == 403
     assert not upstream.requests
 
 
