@@ -173,6 +173,12 @@ def test_known_models(model, expected):
     assert (limits and (limits.window, limits.shared, limits.comp_hash)) == expected
 
 
+def test_a_key_is_suggested_only_when_one_is_near(tmp_path):
+    (path := tmp_path / "policy.toml").write_text("[defaults]\nbanana = 1")
+    with pytest.raises(ConfigError, match=r"defaults\.banana: unknown key$"):
+        load_policy(str(path))
+
+
 VALUES = ["0", "-1", "0.5", "1e400", "true", "false", "''", "'x'", "[]", "[1]", "['x']", "[{}]", "{}", "2027-01-01"]
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self, get_origin
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+_NEAR = 0.6  # as difflib has it
 _IN_TOML_TERMS = {
     "missing": "is required",
     "tuple_type": "should be a list: [...] for values, [[...]] for tables",
@@ -87,13 +88,14 @@ def one_line(text: str) -> str:
 
 
 def unknown(kind: str, word: str, valid: Iterable[str]) -> str:
-    """Names the valid word nearest to `word`. A dotted key is also found by its last part, for a misplaced one."""
+    """Names a valid word near `word`, if any is. A dotted key is also found by its last part, for a misplaced one."""
     typed = word[:100].lower()
 
     def likeness(key: str) -> tuple[float, int]:
         return max(SequenceMatcher(None, typed, part).ratio() for part in (key, key.rpartition(".")[2])), -len(key)
 
-    return f"unknown {kind}; the nearest valid {kind} is {max(valid, key=likeness)}"
+    nearest = max(valid, key=likeness)
+    return f"unknown {kind}" + f"; the nearest valid {kind} is {nearest}" * (likeness(nearest)[0] >= _NEAR)
 
 
 def complaint(error: ValidationError) -> str:
