@@ -11,6 +11,6 @@ USER 10001
 VOLUME /data
 EXPOSE 8484
 HEALTHCHECK --interval=15s --timeout=10s --start-period=30s \
-    CMD ["python", "-c", "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['FOLDLINE_PORT'])); c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)"]
+    CMD ["python", "-c", "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['FOLDLINE_PORT'])); c.request('GET', '/healthz'); raise SystemExit(c.getresponse().status != 200)"]
 ENTRYPOINT ["foldline"]
 CMD ["serve"]
