@@ -8,7 +8,7 @@ from foldline.errors import ConfigError
 from tests.console.test_with_proxy import until_compacted
 from tests.support import items
 
-FORMATS = ["history"]
+FORMATS = ["history", "chat", "chat_strict", "messages"]
 
 
 def next_request(client, text):

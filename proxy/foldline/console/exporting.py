@@ -23,6 +23,7 @@ from foldline.store import Store
 from foldline.store.records import Checkpoint, Conversation
 
 _C1_CONTROL = re.compile(rb"\xc2([\x80-\x9f])")  # JSON allows these unescaped, and some terminals obey them
+_WITHOUT_THINKING = "Thinking is left out, because the API accepts it only after the very request that led to it."
 _MENTIONS_RECALL = f"Its checkpoint mentions the tool {recall.NAME}, which only the proxy provides."
 
 
@@ -36,12 +37,12 @@ def request_body(store: Store, conversation: Conversation, *, compacted: bool) -
     if compacted and archive.checkpoint:
         if archive.is_behind:
             archive.notes.append("For the newest steps too, give the client's last request with --request FILE.")
-        items = _portable(_compacted(store, archive, archive.checkpoint), format)
+        items = _compacted(store, archive, archive.checkpoint)
     elif not (items := archive.items()):
         raise ConfigError(archive.notes[0] if archive.notes else "This conversation holds no items.")
     elif not archive.checkpoint:
         archive.notes.append("It has no checkpoint, so nothing is folded, and its instructions and tools weren't kept.")
-    return format.envelope(archive.fields, {}, 0).body(items, {}), archive.notes
+    return _body(format.envelope(archive.fields, {}, 0), items, format, archive.notes)
 
 
 def compacted_request(store: Store, conversation: Conversation, path: Path) -> tuple[bytes, list[str]]:
@@ -56,7 +57,7 @@ def compacted_request(store: Store, conversation: Conversation, path: Path) -> t
         if (cursor := loaded.cursor_in(history)) is not None:
             view = View(history, loaded, cursor, _hidden_calls(store, checkpoint, history))
             notes = [_MENTIONS_RECALL] * (recall.NAME.encode() in checkpoint.replacement)
-            return envelope.body(_portable(view.items(), format), {}), notes
+            return _body(envelope, view.items(), format, notes)
         checkpoint = store.checkpoint(checkpoint.previous)
     raise ConfigError(
         f"no checkpoint of {conversation.id} matches the history in {path}; is it another conversation's?"
@@ -92,9 +93,10 @@ def _read_request(store: Store, conversation: Conversation, path: Path) -> tuple
     return envelope, history
 
 
-def _portable(items: list[Item], format: Format) -> list[Item]:
+def _body(envelope: Envelope, items: list[Item], format: Format, notes: list[str]) -> tuple[bytes, list[str]]:
     """Without the proxy, the history and tools aren't those that bound reasoning was made after."""
-    return [item for item in items if not (format.binds_reasoning and item.kind is Kind.REASONING)]
+    portable = [item for item in items if not (format.binds_reasoning and item.kind is Kind.REASONING)]
+    return envelope.body(portable, {}), notes + [_WITHOUT_THINKING] * (len(portable) < len(items))
 
 
 def _compacted(store: Store, archive: Archive, checkpoint: Checkpoint) -> list[Item]:

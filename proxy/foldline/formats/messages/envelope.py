@@ -24,7 +24,7 @@ class MessagesEnvelope(Envelope):
 
     history_key = "messages"
     read_fields = ("system", "output_config")
-    context_fields = ("model", "system", "tools")
+    context_fields = ("model", "system", "tools", "max_tokens")
 
     @property
     def end_user(self) -> bytes:
