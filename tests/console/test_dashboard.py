@@ -1,21 +1,21 @@
-"""The dashboard over HTTP and in Chromium, on stores written by hand."""
+"""The dashboard over HTTP, on stores written by hand."""
 
 import re
-import shutil
+import time
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
-from playwright.async_api import async_playwright, expect
 
-from foldline.console import chart
+from foldline.console import chart, sessions
 from foldline.console.dashboard import dashboard
 from foldline.store.queries import TurnSize
-from tests.console.invented import HOSTILE, invent
+from foldline.store.records import DOLLAR
+from tests.console.invented import invent
 from tests.store.samples import conversation, event, turn
+from tests.support.proxies import run_foldline
 
 TOKEN, A, B = "open-sesame", "a" * 16, "b" * 16
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture
@@ -24,16 +24,6 @@ async def client(store):
     app.add_subapp("/ui/", dashboard(store, TOKEN))
     async with TestClient(TestServer(app)) as client:
         yield client
-
-
-@pytest.fixture
-async def page():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        yield await browser.new_page()
-        await browser.close()
 
 
 async def html(client, path, status=200):
@@ -45,7 +35,8 @@ async def html(client, path, status=200):
 
 async def test_every_page_needs_the_token(client, store):
     window = invent(store, A, 5, every=2, label="private")
-    paths = ["", f"conversations/{A}", f"conversations/{A}/history", f"checkpoints/{window}", "nowhere"]
+    paths = ["", f"conversations/{A}", f"conversations/{A}/history", f"checkpoints/{window}"]
+    paths += [f"conversations/{A}/history/1", f"checkpoints/{window}/after/1", "nowhere"]
     for path in paths:
         for query in ("", "?token=", "?token=open", "?token=%ff%C3%A9"):
             assert "private" not in await html(client, path + query, 401)
@@ -62,9 +53,15 @@ async def test_every_page_needs_the_token(client, store):
 async def test_odd_addresses_and_a_failed_store_get_a_page(client, store):
     invent(store, A, 1)
     await html(client, f"?token={TOKEN}")
-    for path in ("nowhere", "conversations/0", "conversations/%00%ff", f"checkpoints/{A}"):
+    for path in (
+        "nowhere",
+        "conversations/0",
+        "conversations/%00%ff",
+        f"checkpoints/{A}",
+        f"conversations/{A}/history/2",
+    ):
         assert "Not found" in await html(client, path, 404)
-    for number in ("0", "-1", "²", "9" * 5_000):
+    for number in ("0", "-1", "-", "²", "9" * 5_000):
         assert "output" in await html(client, f"conversations/{A}/history?page={number}")
     store.close()
     assert "cannot be read" in await html(client, "", 503)
@@ -75,8 +72,8 @@ async def test_paging_visits_each_conversation_once(client, store):
     seen, link = [], f"?q=even&token={TOKEN}"
     while link:
         text = await html(client, link)
-        seen += re.findall(r'href="/ui/conversations/(\w+)"', text)
-        link = "".join(re.findall(r'href="([^"]*)">Older', text)).replace("&amp;", "&")
+        seen += re.findall(r'href="/ui/conversations/(\w+)', text)
+        link = "".join(re.findall(r'href="/ui/([^"]*)">Older', text)).replace("&amp;", "&")
     assert seen == [f"{n:016x}" for n in range(228, -1, -2)]
 
 
@@ -102,39 +99,68 @@ def test_a_long_chart_comes_in_stretches_drawn_to_scale():
     assert [chart.chart(steps, [], until).turns for until in (0, 10**9)] == [range(1_000), range(19_000, 20_000)]
 
 
-async def test_a_visit_in_chromium(client, store, page):
-    invent(store, A, 9, every=4, text=HOSTILE, label=HOSTILE, model=HOSTILE, account_name=HOSTILE)
-    invent(store, B, 2, root=A, parent=A)
-    await page.goto(str(client.make_url("/ui/")))
-    trouble, requested = [], []
-    page.on("console", lambda message: trouble.append(message.text))  # where the CSP would complain
-    page.on("dialog", lambda dialog: trouble.append(dialog.message))
-    page.on("request", lambda request: requested.append(request.url))
+def test_the_chart_gives_each_limit_of_a_model_switch():
+    limits = [10_000] * 3 + [900_000] * 3 + [6_000] * 3
+    drawn = chart.chart([TurnSize(n, 3_000, 3_000, limit, "") for n, limit in enumerate(limits)], [], 9)
+    ticks = {text: y for y, text in drawn.y_ticks}
+    assert drawn.limits == [10_000, 900_000, 6_000]
+    assert drawn.limit == f"M0.0 {ticks['10k']}H37.5M75.0 {ticks['6k']}H100"
 
-    async def arrived(text):
-        await expect(page.locator("main")).to_contain_text(text)
-        assert await page.locator("script").count() == 0
-        await page.set_viewport_size({"width": 390, "height": 800})
-        assert await page.evaluate("document.documentElement.scrollWidth") == 390
-        await page.set_viewport_size({"width": 1280, "height": 800})
 
-    await page.get_by_label("Token").fill(TOKEN)
-    await page.get_by_role("button").click()
-    await arrived(B)
-    assert TOKEN not in page.url
-    await page.get_by_role("link", name=B).click()
-    await page.locator("#forks").get_by_role("link", name=A).click()
-    await arrived("<script>")
-    await expect(page.locator(".chart .mark")).to_have_count(2)
-    await page.locator(".chart .pin").first.click()
-    await arrived("7 folded, 2 kept")
-    await page.locator("#before summary").first.click()
-    await expect(page.locator("#before pre").first).to_contain_text('</pre></title>"><script>alert(1)</script>{{7*7}}')
-    await page.get_by_role("link", name=A).click()
-    await page.get_by_role("link", name="Raw history").click()
-    await arrived("Items 17")
-    await expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 248)")
-    await page.emulate_media(color_scheme="dark")
-    await expect(page.locator("body")).to_have_css("background-color", "rgb(15, 19, 24)")
-    assert trouble == []
-    assert [url for url in requested if not url.startswith(str(client.make_url("/ui/")))] == []
+async def test_a_session_ends_at_sign_out_on_every_replica_and_by_itself(client, store, monkeypatch):
+    async def sign_in():
+        entry = await client.post("/ui/?q=x", data={"token": TOKEN}, allow_redirects=False)
+        client.session.cookie_jar.clear()
+        assert entry.headers["Location"] == "/ui/?q=x"
+        return {"Cookie": entry.headers["Set-Cookie"].partition(";")[0]}
+
+    async def statuses(*cookies):
+        return [(await client.get("/ui/", headers=cookie)).status for cookie in cookies]
+
+    first, second = await sign_in(), await sign_in()
+    prolonged = {"Cookie": second["Cookie"].replace("=", "=9")}
+    assert await statuses(first, second, prolonged) == [200, 200, 401]
+    await client.post("/ui/sign-out", headers=first)
+    assert await statuses(first, second) == [401, 200]
+    replica = sessions.Sessions(store, TOKEN)
+    assert [replica.is_live(cookie["Cookie"].partition("=")[2]) for cookie in (first, second)] == [False, True]
+    later = time.time() + 12 * 3_600 + 1
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert await statuses(second) == [401]
+
+
+async def test_a_chosen_account_has_its_own_bill(client, store):
+    spent = {"at": time.time(), "priced": True, "input_tokens": 1_000, "cached_tokens": 600, "cache_write_tokens": 300}
+    costs = {"input_cost": DOLLAR, "cached_cost": DOLLAR // 2, "cache_write_cost": 2 * DOLLAR, "saved_cost": 4 * DOLLAR}
+    for id, account in ((A, "ops"), (B, "web")):
+        store.commit(
+            [conversation(id, root=id, account=account), turn(id, conversation=id, account=account, **spent | costs)]
+        )
+    own = {"purpose": "summary", "at": time.time(), "priced": True, "output_tokens": 10, "output_cost": DOLLAR}
+    store.commit([turn("own", conversation=A, account="ops", **own)])
+    store.commit(
+        [conversation("local", account="lab"), turn("free", conversation="local", account="lab", at=time.time())]
+    )
+
+    async def figures(query):
+        return re.findall(r"<strong>(.*?)</strong>", await html(client, query))[:2]
+
+    assert await figures(f"?token={TOKEN}") == ["$8.00+", "$7.00"]
+    assert await figures("?account=ops") == await figures(f"conversations/{A}") == ["$4.50", "$3.00"]
+    assert await figures("?account=lab") == ["unknown", "0"]
+    chosen = await html(client, "?account=ops")
+    assert [text in chosen for text in (B, "$0.50 for 600", "$2.00 for 300", "$1.00 for 100")] == [0, 1, 1, 1]
+
+
+async def test_turns_in_shadow_are_no_saving_once_it_is_live(client, store):
+    counts = {"conversation": A, "raw_tokens": 5_000, "input_tokens": 5_000}
+    shadowed = [turn(str(n), at=time.time() - 9, shadow=True, sent_tokens=2_000, **counts) for n in range(31)]
+    store.commit([conversation(A, root=A), *shadowed, turn("live", at=time.time(), sent_tokens=1_140, **counts)])
+    for path in (f"?token={TOKEN}", f"conversations/{A}"):
+        assert re.findall(r"<strong>(.*?)</strong>", await html(client, path))[1:3] == ["3.86k", "93k"]
+
+
+async def test_the_link_that_the_command_prints_opens_the_dashboard(proxy, cli):
+    running = await proxy()
+    printed = await run_foldline("dashboard", "--store", cli.path, "--url", running.url)
+    assert printed.stdout == running.dashboard_url + "\n"

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from foldline.cli import demo, inspect, intercept, policy, replay, run, serve
+from foldline.cli import dashboard, demo, inspect, intercept, policy, replay, run, serve
 from foldline.errors import ConfigError, StoreError
 
 EXIT_FAILED, EXIT_USAGE = 1, 2
@@ -32,7 +32,7 @@ def foldline(
 
 app.command()(serve.serve)
 app.command(context_settings=run.SETTINGS)(run.run)
-for command in (intercept.intercept, demo.demo, replay.replay):
+for command in (intercept.intercept, demo.demo, replay.replay, dashboard.dashboard):
     app.command()(command)
 inspect.register(app)
 app.add_typer(policy.app, name="policy")

@@ -1,26 +1,29 @@
-"""The geometry of a conversation's chart. It shows at most a turn a pixel, so a long one comes in stretches."""
+"""The geometry of a conversation's chart. A long one comes in stretches.
+
+Across, positions are percentages, so that it fits any screen with its labels at their own size. Down, they are pixels.
+"""
 
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from foldline.console.wording import amount
 from foldline.store.queries import TurnSize
 from foldline.store.records import Event
 
-WIDTH, HEIGHT = 1120, 320
-LEFT, RIGHT, TOP, BOTTOM = 52, 1104, 26, 288
+HEIGHT = 300
+LEFT, RIGHT, TOP, BOTTOM = 0, 100, 26, 268
 
 TURNS = 1_000
 
-_MARK_SPACING = 12
+_MARK_SPACING = 1.2
 _HEADROOM = 1.5  # the uncompacted line may run off the top, rather than flatten the others
 
 
 @dataclass(slots=True)
 class Chart:
-    """What the template draws, as SVG paths and pixel positions, for at most `TURNS` turns."""
+    """What the template draws, as SVG paths and positions, for at most `TURNS` turns."""
 
     turns: range  # those shown, counted from 0
     total: int
@@ -34,7 +37,7 @@ class Chart:
     y_ticks: list[tuple[float, str]]
     most_sent: int
     most_raw: int
-    last_limit: int
+    limits: list[int]  # each that applied, in order; 0 where it was unknown
 
 
 def chart(steps: list[TurnSize], events: list[Event], until: int) -> Chart:
@@ -42,13 +45,12 @@ def chart(steps: list[TurnSize], events: list[Event], until: int) -> Chart:
     stop = min(max(until, TURNS), len(steps))
     turns = range(max(stop - TURNS, 0), stop)
     _, raw, sent, limits, _ = map(list, zip(*steps[turns.start : stop], strict=True))
-    highest = max(*sent, *limits, 1)
-    if max(limits) > 4 * max(*raw, *sent):  # far from its limit, which the legend still gives
-        highest = max(*sent, 1)
+    reach = 4 * max(*raw, *sent)  # a limit far above that is only in the legend
+    highest = max(*sent, *(limit for limit in limits if limit <= reach), 1)
     ceiling = max(highest * 1.05, min(max(raw), highest * _HEADROOM))
     y_step = _round_step(ceiling / 6)
     scale = _Scale(turns, math.ceil(ceiling / y_step) * y_step)
-    x_step, line = _round_step(len(turns) / 12), scale.line(sent)
+    x_step, line = _round_step(len(turns) / 8), scale.line(sent)
     return Chart(
         turns=turns,
         total=len(steps),
@@ -62,7 +64,7 @@ def chart(steps: list[TurnSize], events: list[Event], until: int) -> Chart:
         y_ticks=[(scale.y(tokens), amount(tokens)) for tokens in range(0, scale.tokens + 1, y_step)],
         most_sent=max(sent),
         most_raw=max(raw),
-        last_limit=limits[-1],
+        limits=_changes(limits),
     )
 
 
@@ -75,7 +77,7 @@ class _Scale:
 
     def x(self, index: int) -> float:
         along = (index - self.turns.start) / (len(self.turns) - 1) if len(self.turns) > 1 else 0.5
-        return round(LEFT + (RIGHT - LEFT) * along, 1)
+        return round(LEFT + (RIGHT - LEFT) * along, 2)
 
     def y(self, tokens: int) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * tokens / self.tokens, 1)
@@ -104,6 +106,11 @@ def _marks(steps: list[TurnSize], events: list[Event], scale: _Scale) -> list[tu
         if event.status != "stopped" and index in scale.turns and clear:
             marks.append((scale.x(index), event))
     return marks
+
+
+def _changes(limits: list[int]) -> list[int]:
+    """Leaves out those that would read the same as the one before."""
+    return [next(run) for _, run in groupby(limits, amount)]
 
 
 def _round_step(least: float) -> int:

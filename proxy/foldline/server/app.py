@@ -12,7 +12,7 @@ from urllib.parse import quote
 from aiohttp import web
 
 from foldline.codec import tokens
-from foldline.console.dashboard import dashboard
+from foldline.console.dashboard import dashboard, to_dashboard
 from foldline.engine.engine import Engine
 from foldline.errors import ConfigError
 from foldline.formats.responses.format import RESPONSES
@@ -131,6 +131,7 @@ def _application(proxy: Proxy, api: Routes, grace: float) -> web.Application:
     app.router.add_route("*", "/v1/{path:.*}", api.handle)
 
     app.add_routes(Operations(proxy.engine.store, proxy.token).routes())
+    app.router.add_get("/", to_dashboard)
     app.add_subapp("/ui/", dashboard(proxy.store, proxy.token))
     app.router.add_route("*", "/{path:.*}", api.handle)
 

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from foldline.store.database import RowSource
 from foldline.store.records import LOST_SEGMENT, Checkpoint, Conversation, Event, Link, Segment, Turn
+from foldline.store.search import matching
 from foldline.store.tables import CONVERSATIONS, EVENTS, LINKS, SEGMENTS, TURNS
 from foldline.store.writes import USAGE, hour_of
 
@@ -152,9 +153,9 @@ def recent(
     condition, bound = _of_accounts(reader, among)
     conditions, values = [condition], [*bound]
     if search:
-        text = "id || ' ' || account || ' ' || account_name || ' ' || label || ' ' || client || ' ' || model"
-        conditions.append(f"lower({text}) LIKE lower(?) ESCAPE '!'")
-        values.append("%" + search.replace("!", "!!").replace("%", "!%").replace("_", "!_") + "%")
+        condition, bound = matching(search)
+        conditions.append(condition)
+        values += bound
     if before:
         conditions.append("(updated_at, id) < (?, ?)")
         values += [before.updated_at, before.id]

@@ -96,6 +96,8 @@ CREATE TABLE held (
     id TEXT, account TEXT, conversation TEXT, root TEXT, link TEXT, PRIMARY KEY (id, account, conversation));
 CREATE INDEX held_by_conversation ON held (conversation);
 
+CREATE TABLE ended_sessions (id TEXT PRIMARY KEY, expires_at DOUBLE PRECISION);
+
 ALTER TABLE splices ADD COLUMN segment TEXT DEFAULT '';
 ALTER TABLE turns ADD COLUMN payer TEXT DEFAULT '';
 ALTER TABLE conversations ADD COLUMN format TEXT DEFAULT 'responses';
