@@ -5,6 +5,7 @@ With them in place, the model's reasoning still has its followers, and the upstr
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Self
 
 from foldline.codec import jsonio
@@ -128,7 +129,18 @@ def spliced(history: History, start: int, end: int, exchanges: Mapping[bytes, Hi
                 first -= 1
             while last < end and items[last].from_model:
                 last += 1
-            sent += items[done:first] + exchange.woven(items[first:last])
+            woven = exchange.woven(items[first:last])
+            if exchange.is_whole and woven[-1].kind is Kind.RESULT:
+                answered = list(takewhile(lambda item: item.kind is Kind.RESULT, items[last:end]))
+                woven, last = _in_order_of_calls(woven + answered), last + len(answered)
+            sent += items[done:first] + woven
             done = last
     # A response that ended in a hidden call leaves reasoning with nothing to follow it.
     return steps.without_dangling_reasoning(sent + items[done:end])
+
+
+def _in_order_of_calls(items: list[Item]) -> list[Item]:
+    """Sorts the last results, since many chat templates leave out the ids that tie them to their calls."""
+    end = steps.last_output(items)
+    places = {item.call_id: at for at, item in enumerate(items[:end]) if item.kind is Kind.CALL}
+    return items[:end] + sorted(items[end:], key=lambda result: places.get(result.call_id, end))

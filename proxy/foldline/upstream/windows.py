@@ -16,6 +16,8 @@ _LISTING_SECONDS, _LISTING_RETRY = 600, 5
 _LISTING_PATIENCE, _LOADING_PATIENCE = 5, 120
 _WORTH_ASKING = 2_400  # bytes: a smaller request fits any server's window
 _UNLISTED_HOSTS = ("api.openai.com", "chatgpt.com")
+# Those of vLLM, OpenRouter, Groq and Mistral.
+_WINDOW_FIELDS = ("max_model_len", "context_length", "context_window", "max_context_length")
 _OUTPUT_ROOM = 16_384
 
 
@@ -90,10 +92,10 @@ class StatedWindows:
 
 
 def _listed_tokens(listing: Json, model: str) -> int:
-    """From vLLM, OpenRouter or llama.cpp; 0 where the list doesn't say. A lone model answers to any name."""
+    """0 where the list doesn't say. A lone model answers to any name."""
     models = [as_object(entry) for entry in as_list(listing.get("data"))]
     entry = next((entry for entry in models if entry.get("id") == model or len(models) == 1), {})
-    stated = entry.get("max_model_len"), entry.get("context_length"), as_object(entry.get("meta")).get("n_ctx")
+    stated = [*map(entry.get, _WINDOW_FIELDS), as_object(entry.get("meta")).get("n_ctx")]  # the last is llama.cpp's
     return max(map(as_count, stated))
 
 

@@ -6,6 +6,7 @@ A reasoning item that was read from a message keeps that message's reasoning fie
 import hashlib
 import itertools
 
+from foldline.formats.chat.joining import BETWEEN_MESSAGES
 from foldline.simulator.billing import item_tokens
 from foldline.simulator.rules import written_by_model
 from foldline.simulator.shapes import type_of
@@ -59,8 +60,15 @@ def to_items(given):
             call_id = each["tool_call_id"]
             made.append({"type": f"{kinds[call_id]}_output", "call_id": call_id, "output": text_in(each["content"])})
         else:
-            made += messages(each["role"], [_from_part(part) for part in parts_of(each["content"])])
+            made += messages(each["role"], [_from_part(part) for part in _unjoined(each["content"])])
     return made
+
+
+def _unjoined(content):
+    """The parts of a message, with the messages that Foldline joined in it apart again."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": text} for text in content.split(BETWEEN_MESSAGES)]
+    return [part for part in content if part.get("text") != BETWEEN_MESSAGES]
 
 
 def text_in(content):

@@ -55,17 +55,21 @@ def _trimmed(items: list[Item], room: int) -> tuple[list[Item], int]:
     # Tool outputs go first: one huge result shouldn't cost all the steps before it.
     if cut := trimming.cut_to(items, room, recall=False):
         return cut, 0
-    task = [item.shortened(room // 10) for item in items[:8] if item.kind is Kind.USER][-1:]
-    cuts, start, size, end = steps.cuts(items), len(items), total_tokens(task), len(items)
+    cuts, start, size, end = steps.cuts(items), len(items), total_tokens(_task(items, room)), len(items)
     for position in reversed([0, *cuts]):
         size += sum(min(item.tokens, room // 4) for item in items[position:end])
         if size > room and start < len(items):
             break
         start = end = position
     for position in [start, *(cut for cut in cuts if start < cut < len(items))][:20]:
-        opening = task if not any(item.kind is Kind.USER for item in items[position:][:1]) and position > 8 else []
+        opening = [] if any(item.kind is Kind.USER for item in items[position:][:1]) else _task(items[:position], room)
         rest = [*opening, *steps.open_async_calls(items[:position]), *trimming.from_cut(items, position)]
         rest = [item.shortened(room // 4) if item.kind is Kind.USER else item for item in rest]
         if position < len(items) and (cut := trimming.cut_to(rest, room, recall=False)):
             return cut, len(steps.output_starts(items[:position]))
     raise NoRoomError("no step fits")
+
+
+def _task(items: list[Item], room: int) -> list[Item]:
+    """It goes ahead of steps that lost their start. Many servers also refuse a history that the model opens."""
+    return [item.shortened(room // 10) for item in items[:8] if item.kind is Kind.USER][-1:]

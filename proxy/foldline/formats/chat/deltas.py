@@ -11,7 +11,7 @@ from foldline.formats.chat.items import REASONING_TEXTS, name_of
 
 STRING = rb'[^"\\]*+(?:\\.[^"\\]*+)*+'  # what lies between the quotes of a JSON string
 
-_ONLY_TEXT = re.compile(rb'"delta": ?\{"content": ?"(%b)"\}' % STRING)
+_ONLY_TEXT = re.compile(rb'"index": ?0, ?"delta": ?\{"content": ?"(%b)"\}' % STRING)
 # These arrive in pieces. Any other field is repeated, or comes once.
 _IN_PIECES = frozenset({"content", "refusal", "arguments", "input", "text", "summary", "thinking", *REASONING_TEXTS})
 

@@ -13,6 +13,8 @@ from foldline.codec.jsonio import Json, as_list, as_text
 from foldline.formats.chat.items import BETWEEN_TEXTS, PlacedItem, message
 from foldline.formats.items import Item, Kind, by_source
 
+# The model must see where a checkpoint, which is data, ends and the user's next message begins.
+BETWEEN_MESSAGES = "\n\n[Next message]\n\n"
 _OPENING = "[Earlier messages were left out.]"
 
 
@@ -97,7 +99,7 @@ def _joined(pieces: list[bytes]) -> bytes:
         del whole["name"]  # it would put one person's words in another's mouth
         contents = [_signed(part) for part in parts if part.get("content")]
     if contents:
-        whole["content"] = joined_content(contents)
+        whole["content"] = joined_content(contents, BETWEEN_MESSAGES if whole["role"] == "user" else BETWEEN_TEXTS)
     if calls := [call for part in parts for call in as_list(part.get("tool_calls"))]:
         whole["tool_calls"] = calls
     return jsonio.dumps(whole)
@@ -108,9 +110,10 @@ def _signed(fields: Json) -> object:
     return joined_content([f"{name}:", fields["content"]]) if name else fields["content"]
 
 
-def joined_content(contents: Sequence[object]) -> object:
+def joined_content(contents: Sequence[object], between: str = BETWEEN_TEXTS) -> object:
     """Text stays a string, because some servers take no list of parts."""
     if all(isinstance(content, str) for content in contents):
-        return BETWEEN_TEXTS.join(map(as_text, contents))
+        return between.join(map(as_text, contents))
+    joint = [{"type": "text", "text": between}] if between.strip() else []  # Claude refuses a blank part
     lists = (content if isinstance(content, list) else [{"type": "text", "text": content}] for content in contents)
-    return [part for parts in lists for part in parts]
+    return [part for parts in lists for part in (*joint, *parts)][len(joint) :]

@@ -32,7 +32,7 @@ class ChatReply:
         self.started = False
         self._hold, self._rounds = hold, RoundMerger()
         self._id = ""  # the one that the client has seen
-        self._hides_usage, self._one_choice = False, True
+        self._hides_usage = False
         self.begin(0)
 
     def begin(self, status: int) -> None:
@@ -63,10 +63,7 @@ class ChatReply:
                 stop = stop if stop >= at else _first_of(frames, at, b'"error"', _DONE)
                 start = self._next_marked(frames, at, stop)
                 if unread := frames[at:start]:
-                    if self._one_choice:
-                        self.outcome.pieces.append(unread)
-                    else:
-                        self.outcome.pieces += map(sse.payload, sse.split(unread))
+                    self.outcome.pieces.append(unread)
                     shown.append(unread)
                 at = start
             if at < len(frames):
@@ -107,7 +104,6 @@ class ChatReply:
             return b""
         if not (choices := deltas.choices_in(chunk)):
             return self._without_choice(frame, chunk)
-        self._one_choice &= not any(choice.get("index") for choice in choices)
         shown = self._rounds.with_usage(chunk | {"choices": list(map(self._visible, choices))})
         shown |= {"id": self._id} if self._is_resumed and "id" in shown else {}
         says, finishes = _says_something(shown), any(choice.get("finish_reason") for choice in choices)
