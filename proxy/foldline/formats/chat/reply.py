@@ -12,7 +12,7 @@ from foldline.codec.jsonio import Json, as_list, as_object
 from foldline.formats import errors
 from foldline.formats.chat import deltas
 from foldline.formats.chat.outcome import ChatOutcome
-from foldline.formats.chat.rounds import CallFilter, RoundMerger, finish_reason
+from foldline.formats.chat.rounds import CallFilter, ChatRounds, finish_reason
 from foldline.formats.envelope import Changes, Envelope
 
 _DONE = b"[DONE]"
@@ -30,7 +30,7 @@ class ChatReply:
 
     def __init__(self, *, hold: bool = True) -> None:
         self.started = False
-        self._hold, self._rounds = hold, RoundMerger()
+        self._hold, self._rounds = hold, ChatRounds()
         self._id = ""  # the one that the client has seen
         self._hides_usage = False
         self.begin(0)

@@ -51,7 +51,7 @@ class CallFilter:
 
 
 @dataclass
-class RoundMerger:
+class ChatRounds:
     """What the rounds before the latest add to it."""
 
     hidden_tool: str = ""
