@@ -36,10 +36,13 @@ def work(steps, seed=0, tokens=STEP):
 
 def outline(call):
     """The messages as they are, and a word for the checkpoint and for each run of steps."""
+    folded = next(at for at, item in enumerate(call.items) if is_checkpoint(item))
     named = [
-        "checkpoint" if is_checkpoint(item) else "steps" if item.get("role") in (None, "assistant") else item
-        for item in call.items
+        item if at < folded or item.get("role") not in (None, "assistant") else "steps"
+        for at, item in enumerate(call.items)
     ]
+    named = ["answer" if each != "steps" and each.get("role") == "assistant" else each for each in named]
+    named[folded] = "checkpoint"
     return [each for at, each in enumerate(named) if each != "steps" or named[at - 1] != "steps"]
 
 
@@ -48,19 +51,28 @@ def two_turns():
     return [*opening, environment("/new"), SECOND, *work(5, 1)]
 
 
-@pytest.mark.parametrize(("chosen", "recent"), [("default", ["steps"]), ("codex", [])])
-async def test_mid_turn_injected_context_precedes_the_last_real_user_message(start, upstream, chosen, recent):
+@pytest.mark.parametrize(("chosen", "answers", "recent"), [("default", ["answer"], ["steps"]), ("codex", [], [])])
+async def test_mid_turn_injected_context_precedes_the_last_real_user_message(start, upstream, chosen, answers, recent):
     running, client = await start(policy=chosen)
     await client.send(*two_turns())
-    assert outline(upstream.turns[-1]) == [SYSTEM, FIRST, PROJECT, environment("/new"), SECOND, "checkpoint", *recent]
+    assert outline(upstream.turns[-1]) == [
+        SYSTEM,
+        FIRST,
+        *answers,
+        PROJECT,
+        environment("/new"),
+        SECOND,
+        "checkpoint",
+        *recent,
+    ]
     assert (await events(running))[0].phase == "mid_turn"
 
 
-@pytest.mark.parametrize(("chosen", "recent"), [("default", ["steps"]), ("codex", [])])
-async def test_before_a_turn_injected_context_follows_the_summary(start, upstream, chosen, recent):
+@pytest.mark.parametrize(("chosen", "answers", "recent"), [("default", ["answer"], ["steps"]), ("codex", [], [])])
+async def test_before_a_turn_injected_context_follows_the_summary(start, upstream, chosen, answers, recent):
     running, client = await start(policy=chosen)
     await client.send(*two_turns(), items.assistant("Printed."), THIRD)
-    expected = [SYSTEM, FIRST, SECOND, "checkpoint", *recent, PROJECT, environment("/new"), THIRD]
+    expected = [SYSTEM, FIRST, *answers, SECOND, "checkpoint", *recent, PROJECT, environment("/new"), THIRD]
     assert outline(upstream.turns[-1]) == expected
     assert (await events(running))[0].phase == "pre_turn"
     await client.step(20)
@@ -266,7 +278,7 @@ async def test_a_window_of_a_million_tokens(start, upstream):
     await client.send(*history)
     [event], last = await events(running), upstream.turns[-1]
     assert (event.implementation, "unsummarised" in checkpoint_in(last)) == ("summary", False)
-    assert last.items[-6:] == history[-6:]
+    assert last.items[-3:] == history[-3:]
     assert last.tokens < 400_000
 
 

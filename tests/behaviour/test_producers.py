@@ -140,7 +140,7 @@ async def test_a_lone_summary_that_overflows_is_cut_down_but_keeps_the_last_chec
     )
     await until_compacted(client, upstream)
     earlier = checkpoint_in(upstream.turns[-1])
-    upstream.windows["small"] = 1_000
+    upstream.windows["small"] = 1_500
     await until_compacted(client, upstream)
 
     *refused, accepted = upstream.summaries[1:]

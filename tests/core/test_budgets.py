@@ -5,13 +5,13 @@ from dataclasses import astuple
 import pytest
 
 from foldline.context import decision
-from foldline.context.budgets import AIM
+from foldline.context.budgets import STAND_IN, Needs
 from foldline.context.sizes import NO_LIMIT
 from foldline.policy import Budgets, Settings
 from tests.core.notation import room
 
-PARTS = ("user_messages", "recent_steps", "baseline", "index", "summary")
-PLENTY = dict.fromkeys(("typed", "injected", "pinned", "summary"), 1_000_000)
+PARTS = ("user_messages", "answers", "plan", "in_hand", "recent_steps", "baseline", "index", "summary")
+PLENTY = dict.fromkeys(("typed", "answers", "plan", "in_hand", "injected", "pinned", "summary"), 1_000_000)
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -24,20 +24,20 @@ def test_a_budget_that_is_left_unset_grows_with_a_large_window():
     assert room(1_000_000).budget("recent_steps") > room(128_000).budget("recent_steps") >= Budgets().recent_steps
 
 
-@pytest.mark.parametrize("limit", [2_000, 8_000, 128_000, 1_000_000])
+@pytest.mark.parametrize("limit", [3_000, 8_000, 128_000, 1_000_000])
 def test_the_parts_leave_room_to_go_on_however_much_they_want(limit):
-    parts = room(limit, fixed=limit // 4).parts(**PLENTY)
-    assert parts.total <= limit * 3 / 4 * AIM
-    assert min(parts.user_messages, parts.injected, parts.pinned, parts.summary, parts.baseline, parts.index) > 0
+    parts = room(limit, fixed=limit // 4).parts(Needs(**PLENTY))
+    assert parts.total <= limit * 3 / 4 * STAND_IN
+    assert min(astuple(parts)) > 0
 
 
 def test_a_part_that_needs_little_gets_all_of_it():
-    parts = room(8_000).parts(**PLENTY | {"typed": 40, "pinned": 10})
+    parts = room(8_000).parts(Needs(**PLENTY | {"typed": 40, "pinned": 10}))
     assert (parts.user_messages, parts.pinned) == (40, 10)
 
 
 def test_squeezing_takes_from_the_largest_parts_first():
-    parts = room(128_000).parts(**PLENTY | {"typed": 40})
+    parts = room(128_000).parts(Needs(**PLENTY | {"typed": 40}))
     squeezed = parts.squeezed(1_000)
     assert squeezed.user_messages == 40 and 900 < squeezed.total <= 1_000
     assert all(after <= before for after, before in zip(astuple(squeezed), astuple(parts), strict=True))

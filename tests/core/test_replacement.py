@@ -1,7 +1,7 @@
 """What the model is sent after a fold at the bar.
 
 In what is expected, a number is the position of an item that is sent unchanged, `*` is the checkpoint message, and
-`~` is an item that was shortened.
+`~` is an item that was shortened, or an answer that was parted from its reasoning.
 """
 
 import pytest
@@ -34,7 +34,7 @@ def written(sent, raw):
 
 CASES = {
     "the task, the checkpoint, the recent steps": ("U c1 r1:6000 | c2 r2:300", "0 * 3 4"),
-    "every message of the user's, in order": ("U A U c1 r1:6000 A | U", "0 2 * 6"),
+    "the dialogue, in order": ("U A U c1 r1:6000 A | U", "0 ~ 2 ~ * 6"),
     "reasoning stays with its call": ("U T c1 r1:6000 | T c2 r2:300", "0 * 4 5 6"),
     "older steps are folded to make room": ("U c1 r1:500 | c2 r2:5000 c3 r3:4000", "0 * 5 6"),
     "a step larger than the window is cut": ("U c1 r1:500 | c2 r2:20000", "0 * 3 ~"),

@@ -6,6 +6,7 @@ import random
 import re
 
 from foldline.context.memory import Memory
+from foldline.context.memory.writer import MemoryBudgets, MemoryWriter
 from tests.support.responses import Item, message
 
 _ids = itertools.count()
@@ -44,9 +45,17 @@ def remember(*steps, redact=str):
     return Memory().extended([item for step in steps for item in step], redact)
 
 
+def written(*steps, plan=0, in_hand=0, baseline=0, index=0, visible="", unfolded=(), redact=str):
+    """The memory as the model reads it."""
+    items = [item for step in steps for item in step]
+    budgets = MemoryBudgets(plan, in_hand, baseline, index)
+    writer = MemoryWriter(remember(items, redact=redact).state, [*items, *unfolded], len(items), redact, budgets)
+    return "\n".join(filter(None, writer.write(budgets, visible)))
+
+
 def section(title, *steps):
     """The entries under the heading that starts with `title`."""
-    parts = ("\n" + remember(*steps).render(2_000, 2_000, "")).split("\n## ")
+    parts = ("\n" + written(*steps, baseline=2_000, index=2_000)).split("\n## ")
     return next((part.partition("\n")[2].strip() for part in parts if part.startswith(title)), "")
 
 

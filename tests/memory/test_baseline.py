@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.memory.histories import edit, remember, run, said, section, tool
+from tests.memory.histories import edit, run, said, section, tool, written
 from tests.support.responses import Item
 
 ENVIRONMENT = said("<environment_context>\n  <cwd>/srv/shop</cwd>\n</environment_context>")
@@ -18,7 +18,7 @@ def test_a_stated_directory_outranks_one_calls_folder():
 def test_two_spellings_of_a_file_reveal_the_directory():
     steps = [run("sed -i s/a/b/ src/cart.py"), edit("/srv/shop/src/cart.py")]
     assert section("Working directory", *steps) == "- /srv/shop"
-    assert section("Files changed", *steps) == "- src/cart.py"
+    assert section("Files changed", *steps) == "- /srv/shop/src/cart.py"
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_the_apis_own_call_types():
         {"type": "program", "call_id": "i", "code": "tally()"},
         {"type": "program_output", "call_id": "i", "result": "17"},
     ]
-    text = remember(map(Item.of, values)).render(2_000, 2_000, "")
+    text = written(map(Item.of, values), baseline=2_000, index=2_000)
     for expected in [
         "- make all → exit 2",
         "> no rule for all",

@@ -1,7 +1,7 @@
 import pytest
 
 from foldline.context.memory import names
-from tests.memory.histories import edit, remember, run, said, tool
+from tests.memory.histories import edit, run, said, tool, written
 
 
 @pytest.mark.parametrize(
@@ -25,11 +25,12 @@ def test_names_in_any_script(text, found):
 
 
 def test_symbols_go_under_their_file_and_files_under_their_folder():
-    text = remember(
+    text = written(
         run("ls", "docs/a.md\ndocs/b.md\ndocs/c.md"),
         run("grep -rn class .", "lib/tax.py:3:class Levy:"),
         tool("read", {"path": "/srv/my shop/cart.py"}, "def add_item(): return MAX_ITEMS"),
-    ).render(0, 500, "")
+        index=500,
+    )
     assert "- docs/: a.md b.md c.md\n" in text
     assert "- lib/tax.py: Levy\n" in text
     assert "- /srv/my shop/cart.py: MAX_ITEMS add_item\n" in text
@@ -37,19 +38,19 @@ def test_symbols_go_under_their_file_and_files_under_their_folder():
 
 def test_a_used_path_appears_whole():
     paths = [f"/srv/shop/src/part{n}.py" for n in range(5)]
-    text = remember(said("<cwd>/srv/shop</cwd>"), *map(edit, paths)).render(500, 500, "")
+    text = written(said("<cwd>/srv/shop</cwd>"), *map(edit, paths), baseline=500, index=500)
     assert all(path in text for path in paths)
 
 
 def test_nothing_is_spent_on_what_the_model_sees_anyway():
-    text = remember(run("ls", "first_name second_name")).render(0, 500, "use shop.first_name here")
+    text = written(run("ls", "first_name second_name"), index=500, visible="use shop.first_name here")
     assert "second_name" in text
     assert "first_name" not in text
 
 
 def test_use_and_recency_decide_what_fits():
     noise = [run("ls", " ".join(f"seen_{step}_{n}" for n in range(30))) for step in range(20)]
-    text = remember(edit("a.py", new="used_early"), *noise).render(0, 150, "")
+    text = written(edit("a.py", new="used_early"), *noise, index=150)
     assert "used_early" in text
     assert "seen_19_" in text
     assert "seen_0_" not in text

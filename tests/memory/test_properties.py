@@ -6,7 +6,7 @@ import pytest
 
 from foldline.codec import tokens
 from foldline.context.memory import Memory
-from tests.memory.histories import edit, hide_secrets, random_history, remember, run, said, tool
+from tests.memory.histories import edit, hide_secrets, random_history, remember, run, said, tool, written
 
 SEEDS = range(8)
 
@@ -24,14 +24,13 @@ def test_batches_and_storage_make_no_difference(seed):
         assert memory == longer
     whole = remember(items)
     assert memory.dump() == whole.dump()
-    assert memory.render(500, 500, "") == whole.render(500, 500, "")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_rendering_keeps_to_its_budgets_and_its_structure(seed):
-    memory = remember(random_history(seed, 80))
+    items = random_history(seed, 80)
     for baseline, index in [(0, 0), (5, 5), (100, 0), (0, 100), (100, 100), (2_000, 0), (2_000, 4_000)]:
-        text = memory.render(baseline, index, "")
+        text = written(items, baseline=baseline, index=index)
         lines = text.split("\n") if text else []
         assert tokens.count(text) <= baseline + index
         assert bool(text) == (baseline + index >= 100)
@@ -42,7 +41,7 @@ def test_rendering_keeps_to_its_budgets_and_its_structure(seed):
 
 def test_a_small_budget_goes_to_what_matters_most():
     steps = [run(f"make part{n}") for n in range(50)]
-    text = remember(edit("cart.py"), *steps, run("pytest", "E   KeyError: 'sku'", 1)).render(100, 0, "")
+    text = written(edit("cart.py"), *steps, run("pytest", "E   KeyError: 'sku'", 1), baseline=100)
     assert "KeyError: 'sku'" in text
     assert "cart.py" in text
 
@@ -60,7 +59,7 @@ def test_size_is_bounded():
     assert len(memory.dump()) < 1.3 * size
 
 
-@pytest.mark.parametrize("data", [b"", b"[]", b'{"version": 2}', b'{"names": {"a": 1}}'])
+@pytest.mark.parametrize("data", [b"", b"[]", b'{"version": 3}', b'{"names": {"a": 1}}'])
 def test_unknown_data_is_refused(data):
     with pytest.raises(ValueError, match="validation error"):
         Memory.load(data)

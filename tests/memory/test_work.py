@@ -2,10 +2,10 @@
 
 import unicodedata
 
-from foldline.context import recall, user_messages
+from foldline.context import pins, recall
 from foldline.context.memory import folders, names
 from foldline.policy.values import Pattern
-from tests.memory.histories import edit, remember, run, said, section, tool
+from tests.memory.histories import edit, run, said, section, tool, written
 
 
 def arguments_of(monkeypatch, owner, name):
@@ -24,7 +24,7 @@ def test_a_long_key_is_not_copied_for_each_of_its_values(monkeypatch):
     def work(size):
         scanned.clear()
         step = tool("fetch", data := {"k" * size: [0] * size}, data)
-        remember(step)
+        written(step, index=100)
         return sum(len(text) for text, _ in scanned) + len(step[0].readable(str))
 
     assert work(2_000) < 2.1 * work(1_000)
@@ -52,6 +52,6 @@ def test_no_piece_parts_a_letter_from_its_accent():
 
 def test_a_long_line_is_not_pinned_once_for_each_match():
     tickets = [f"CHG-{number}" for number in range(10_000, 12_000)]
-    lines = user_messages.pinned_lines(said(text := " ".join(tickets)), [Pattern(r"CHG-\d+")], str)
+    lines = pins.pinned_lines(said(text := " ".join(tickets)), [Pattern(r"CHG-\d+")], str)
     assert sum(map(len, lines)) < 3 * len(text)
     assert set(tickets) <= set(" ".join(lines).split())

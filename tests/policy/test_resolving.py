@@ -120,7 +120,7 @@ def test_a_locked_key_is_ignored(load, locked, ignored):
     resolved = load(f"defaults.locked = {locked}").resolve(caller(x_foldline_policy="compact_at=0.6; budgets.index=1"))
     assert resolved.ignored == ignored
     assert resolved.settings.compact_at == (0.85 if "compact_at" in ignored else 0.6)
-    assert resolved.settings.budgets.index == (4000 if "budgets.index" in ignored else 1)
+    assert resolved.settings.budgets.index == (1500 if "budgets.index" in ignored else 1)
 
 
 @pytest.mark.parametrize(

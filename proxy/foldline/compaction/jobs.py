@@ -25,6 +25,7 @@ from foldline.state.prompt import Prompt
 from foldline.store.async_store import AsyncStore
 from foldline.store.records import Draft
 
+_REMEMBERS = 4_000  # stands in a recipe for "the memory is kept"; the drafts in released stores have this value
 _LEASE_SECONDS, _RENEW_SECONDS, _POLL_SECONDS = 5, 1.5, 0.05
 _DRAFT_SECONDS = 86_400
 _JOB_BYTES = 2 << 20  # a full memory, as Python objects
@@ -72,7 +73,7 @@ def recipe_for(prompt: Prompt, producer: str, limit: int | None) -> str:
         request.compaction_family,
         settings.summary_model,
         settings.summary_prompt,
-        settings.budgets.index,
+        _REMEMBERS * settings.budgets.remembers,
     ]
     if prompt.rejected_checkpoint or (limit and request.envelope.output_cap > limit):
         # What is made in too little room, or in place of an item that went bad, is not for other requests.

@@ -6,7 +6,8 @@ counting, sizes        a request's size in the upstream's tokens, and in bytes a
 decision, fold_point   whether to compact, and where
 budgets                each part's share of the window
 folded_state, notes    what one checkpoint hands to the next, with `memory`
-replacement            lays out `stand_in` (`user_messages`, `checkpoint_message`) and the recent steps (`trimming`)
+replacement            lays out `stand_in` (`dialogue`, `checkpoint_message`) and the recent steps (`trimming`)
+user_messages, pins    who really wrote each message; the lines that policy keeps
 recall, redaction      searching the raw history; keeping secrets out
 clients                what known agents add to a conversation
 """

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from foldline.context import sizes
-from foldline.context.budgets import AIM, TokenBudget
+from foldline.context import sizes, user_messages
+from foldline.context.budgets import AIM, Needs, TokenBudget
 from foldline.context.decision import Decision, Need, phase
 from foldline.context.view import View
 from foldline.formats import steps
@@ -65,13 +65,15 @@ def _keeping(view: View, space: TokenBudget, recent: int, *, newest: bool) -> Fo
     cuts = [cut for cut in steps.cuts(items, old) if cut >= view.cursor]
     newest_start = max(steps.output_starts(items, old), default=0)
     latest = max((cut for cut in cuts if cut <= newest_start or not newest), default=old)
+    if latest in cuts[1:] and user_messages.is_observation(items, latest):  # an action stays with its observation
+        latest = cuts[cuts.index(latest) - 1]
     best, usable, size, counted = latest, [], 0, steps.settled(items)
     for cut in reversed(cuts):
         size, counted = size + total_tokens(items[cut:counted]), cut
         filled = sizes.fill(items[cut:], space.size)
         if cut < latest and (size > space.usable * _LONGEST_TAIL or filled > _LONGEST_TAIL):
             break
-        if cut <= latest:
+        if cut == latest or (cut < latest and not user_messages.is_observation(items, cut)):
             usable.append(cut)
             best = cut if size <= recent and filled <= AIM / 2 else best
     return FoldPoints(best, usable)
@@ -83,6 +85,8 @@ def is_worthwhile(view: View, fold: int, space: TokenBudget, size: int, growth: 
     if sizes.fill(items[view.fold : fold], space.size) > 1 - _WORTHWHILE:
         return True
     typed = total_tokens(item for item in items[:fold] if item.kind in (Kind.USER, Kind.INSTRUCTION))
-    stand_in = space.parts(typed=typed, injected=0, pinned=0, summary=0).total
+    answers = total_tokens(item for item in items[:fold] if item.kind is Kind.ASSISTANT)
+    acts = view.history.first_call is not None
+    stand_in = space.parts(Needs(typed, answers, in_hand=space.budget("in_hand") * acts, acts=acts)).total
     after = space.fixed + stand_in + total_tokens(items[fold:])
     return fold > view.fold and after + growth <= (size + growth) * _WORTHWHILE

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from foldline.codec.jsonio import dumps
-from foldline.context import user_messages
+from foldline.context import pins, user_messages
 from foldline.context.history import History, digest
 from foldline.context.memory import Memory
 from foldline.context.notes import Notes, ProducerOutput
@@ -50,8 +50,8 @@ class FoldedState:
             memory, unread = Memory(), history.items[:position]
         summaries = [redact(text) for text in user_messages.sort_messages(items, settings.injected).summaries]
         unread = [item for item in unread if not user_messages.is_checkpoint(item)]
-        notes = replace(notes, patterns=patterns).pinning(user_messages.pinned_lines(unread, settings.pins, redact))
-        if settings.budgets.baseline or settings.budgets.index:
+        notes = replace(notes, patterns=patterns).pinning(pins.pinned_lines(unread, settings.pins, redact))
+        if settings.budgets.remembers:
             memory = memory.extended(unread, redact)
         return PendingFold(FoldedState(position, notes, memory), len(steps.output_starts(items)), summaries)
 

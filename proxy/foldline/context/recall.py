@@ -93,6 +93,11 @@ def handle(item: Item) -> str:
     return f"h:{item.fingerprint[:4].hex()}"
 
 
+def hint(item: Item, is_offered: bool) -> str:
+    """For the marker of a cut in `item`."""
+    return f'; read them with {NAME}("{handle(item)}")' if is_offered else ""
+
+
 def search(items: Sequence[Item], folded: int, query: str, budget: int, redact: Redact) -> str:
     """Answer `query` from `items`, of which the first `folded` are out of the model's view."""
     query = query.strip()[:_LONGEST_QUERY]

@@ -1,13 +1,13 @@
 """Build the history that replaces the folded steps.
 
-    rules and tools in force · the user's messages · the checkpoint message · recent steps · unanswered input
+    rules and tools in force · the dialogue · the checkpoint message · recent steps · unanswered input
 
 Invariants: the result obeys the API's pairing rules; unanswered input is never touched; and it fits, if the
 instructions, tools and unanswered input do. Room is found by folding older steps, then by squeezing what stands in
 for them, then by cutting the newest step, and last by folding that too.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -90,7 +90,7 @@ class _Builder:
         history, fold = self.view.history, stand_in.folded.position
         items, injected = stand_in.lay_out(self.room - total_tokens(tail), tail)
         size = self.given.space.size.less(sizes.size_of(history.items[self.ended :]))
-        laid_out = sizes.without_oldest_media(self._placed(injected, items, tail), size, AIM)
+        laid_out = sizes.without_oldest_media(self._placed(injected, stand_in.messages.later, items, tail), size, AIM)
         laid_out = history.format.arranged(laid_out, history.items[self.ended :])
         fits = total_tokens(laid_out) <= self.room
         # A cursor follows something that the model wrote, so that only the holder of this history can match it.
@@ -101,17 +101,24 @@ class _Builder:
             )
         return Replacement(self.given.redacted(laid_out), self.ended, stand_in.folded, squeezed=squeezed, fits=fits)
 
-    def _placed(self, injected: dict[Hashable, Item], stand_in: list[Item], tail: list[Item]) -> list[Item]:
-        """Before a turn, injected context comes last. Mid-turn, it precedes the last real user message."""
+    def _placed(
+        self, injected: dict[Hashable, Item], later: Set[Hashable], stand_in: list[Item], tail: list[Item]
+    ) -> list[Item]:
+        """Before a turn, injected context comes last. Mid-turn, it precedes the last real user message.
+
+        The kinds in `later` came after that message, if it is folded, and so they stay after it.
+        """
         items, patterns = stand_in + tail, self.given.settings.injected
         if not injected:
             return items
-        at = len(items)
-        if phase(self.view) == "mid_turn":
-            typed = (at for at in reversed(range(len(items))) if user_messages.is_typed(items[at], patterns))
-            at = next(typed, len(list(takewhile(lambda item: not _is_material(item), stand_in))))
+        at, history = len(items), self.view.history.items
+        material = len(list(takewhile(lambda item: not _is_material(item), stand_in)))
+        if phase(self.view) == "mid_turn" or user_messages.is_observation(history, self.ended):
+            at = next((at for at in reversed(range(at)) if user_messages.is_typed(items, at, patterns)), material)
         newer = user_messages.sort_messages(items[len(stand_in) : at], patterns).injected
-        return [*items[:at], *(item for kind, item in injected.items() if kind not in newer), *items[at:]]
+        after = [item for kind, item in injected.items() if kind in later and at < material]
+        before = [item for kind, item in injected.items() if kind not in newer and item not in after]
+        return [*items[:at], *before, *items[at:material], *after, *items[max(at, material) :]]
 
 
 def _is_material(item: Item) -> bool:

@@ -1,21 +1,24 @@
 """The first part of a replacement: what stands in for the folded items, squeezed into the room that it is given."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 
 from foldline.codec import tokens
-from foldline.context import checkpoint_message, user_messages
-from foldline.context.budgets import Allowances, TokenBudget
+from foldline.context import checkpoint_message, dialogue, user_messages
+from foldline.context.budgets import Allowances, Needs, TokenBudget
 from foldline.context.decision import phase
 from foldline.context.folded_state import FoldedState
+from foldline.context.memory import documents
+from foldline.context.memory.writer import MemoryBudgets, MemoryText, MemoryWriter
 from foldline.context.redaction import Redactor
+from foldline.context.user_messages import Voice
 from foldline.context.view import View
 from foldline.formats import steps
 from foldline.formats.items import Item, Kind, total_tokens
 from foldline.policy import Settings
 
 _RETAINED_WITH_OPAQUE = 64_000
-_LEAST_TASK = 100
+_LEAST_TASK, _PLAN_SLACK = 100, 20
 _LOADED_TOOLS, _LOADED_TOOLS_OF_ROOM = 0.15, 0.25  # of the window, and of what unanswered input leaves of it
 _ESSENTIAL = 0.15  # of the window: what the user's words and the summary hold on to against a large step
 
@@ -29,7 +32,7 @@ class ReplacementInput:
     settings: Settings
     redact: Redactor
     recall: bool  # the model can read back what is cut
-    index: bool  # the name index is wanted
+    index: bool  # the name index is wanted, and with it the answers and the files in hand
 
     @property
     def tool_budget(self) -> int:
@@ -38,39 +41,65 @@ class ReplacementInput:
         room = self.space.room - total_tokens(items[steps.settled(items) :])
         return int(min(self.space.usable * _LOADED_TOOLS, room * _LOADED_TOOLS_OF_ROOM))
 
+    @property
+    def has_tools(self) -> bool:
+        """An agent with none can't be offered recall, so it gets more in the request."""
+        return self.recall or self.view.history.first_call is not None
+
     def redacted(self, items: list[Item]) -> list[Item]:
         return self.redact.items(items)
 
 
 class StandIn:
-    """The rules, the user's messages and the checkpoint message, for one fold point and any amount of room."""
+    """The dialogue and the checkpoint message, for one fold point and any amount of room."""
 
     def __init__(self, given: ReplacementInput, folded: FoldedState) -> None:
-        self.given, self.folded = given, folded
-        settings, items, notes = given.settings, given.view.history.items[: folded.position], folded.notes
-        self.messages = user_messages.sort_messages(items, settings.injected)
+        self.given, self.folded, self.format = given, folded, given.view.history.format
+        history, notes = given.view.history.items, folded.notes
+        items = history[: folded.position]
+        self.messages = user_messages.sort_messages(items, given.settings.injected)
         # Redaction may lengthen a message, so it comes before the message is measured.
-        self.typed, self.format = given.redacted(self.messages.typed), given.view.history.format
-
+        self.dialogue = [
+            entry if entry.voice is Voice.MODEL else entry._replace(item=given.redact.item(entry.item))
+            for entry in self.messages.dialogue
+        ]
         carried = self.format.carried(items, given.tool_budget)
         in_force = [item for item in carried if not (notes.opaque and item.kind is Kind.COMPACTION)]
         for own in in_force:  # a sealed replacement brings its own copy back
             self.messages.injected.pop((Kind.INSTRUCTION, own.fingerprint), None)
+        self.injected = {kind: given.redact.item(item) for kind, item in self.messages.injected.items()}
+        self.notices = {at: entry.item for at, entry in enumerate(self.dialogue) if entry.voice is Voice.NOTICE}
         self.required = given.redacted(in_force)
         self.floor = total_tokens(self.required)
-        budget_is_set = "user_messages" in settings.budgets.model_fields_set
-        self.wanted = given.space.parts(
-            typed=total_tokens(self.typed),
-            injected=total_tokens(given.redacted(list(self.messages.injected.values()))),
-            pinned=sum(tokens.count(line) + 1 for line in notes.pinned),
-            summary=tokens.count(notes.summary),
-            user_budget=_RETAINED_WITH_OPAQUE if notes.opaque and not budget_is_set else None,
-        )
+        in_hand, index = (given.space.for_memory(name, has_tools=given.has_tools) for name in ("in_hand", "index"))
+        most = MemoryBudgets(in_hand=in_hand * (given.index and notes.steps > 0), names=index)
+        settled = history[: max(steps.settled(history), folded.position)]
+        self.memory = MemoryWriter(folded.memory.state, settled, folded.position, given.redact, most)
+        self.wanted = given.space.parts(self._needs())
         if not given.index:
-            self.wanted = replace(self.wanted, index=0)
+            self.wanted = replace(self.wanted, answers=0, index=0)
         if not notes.steps:
             self.wanted = replace(self.wanted, baseline=0, index=0)
         self.overhead = checkpoint_message.OVERHEAD + total_tokens(notes.opaque) if folded.position else 0
+
+    def _needs(self) -> Needs:
+        settings, notes = self.given.settings, self.folded.notes
+        typed = [entry.item for entry in self.dialogue if entry.voice in (Voice.USER, Voice.INTERRUPTION)]
+        budget_is_set = "user_messages" in settings.budgets.model_fields_set
+        plan, _ = documents.render(self.folded.memory.state, self.given.space.usable, "")
+        return Needs(
+            typed=total_tokens(typed),
+            answers=total_tokens(self.messages.of(Voice.MODEL)),
+            attached=sum(map(dialogue.attached_tokens, typed)),
+            injected=total_tokens([*self.injected.values(), *self.notices.values()]),
+            pinned=sum(tokens.count(line) + 1 for line in notes.pinned),
+            summary=tokens.count(notes.summary),
+            plan=tokens.count(plan) + _PLAN_SLACK * bool(plan),
+            in_hand=self.memory.in_hand_tokens(),
+            acts=self.messages.acts or self.given.view.history.first_call is not None,
+            has_tools=self.given.has_tools,
+            user_budget=_RETAINED_WITH_OPAQUE if notes.opaque and not budget_is_set else None,
+        )
 
     @property
     def size(self) -> int:
@@ -78,43 +107,60 @@ class StandIn:
 
     @property
     def essential(self) -> int:
-        wanted = self.wanted
-        parts = (wanted.user_messages, wanted.injected, wanted.pinned, wanted.summary)
-        # Squeezing levels every part, so these stay whole only if the memory has room to match the largest.
-        words = sum(parts) + min(wanted.baseline, max(parts)) + min(wanted.index, max(parts))
-        return self.floor + self.overhead + min(words, int(self.given.space.usable * _ESSENTIAL))
+        return self.floor + self.overhead + min(self.wanted.words, int(self.given.space.usable * _ESSENTIAL))
 
     def lay_out(self, room: int, tail: list[Item]) -> tuple[list[Item], dict[Hashable, Item]]:
         """Its items within `room`, and the injected context, which is placed apart."""
         spare = room - self.floor - self.overhead
         while spare >= 0 and self.folded.position:
-            items, injected = self._within(self.wanted.squeezed(spare), tail)
+            items, injected = self._within(self.wanted.squeezed(spare, int(self.given.space.usable * _ESSENTIAL)), tail)
             if (excess := total_tokens(items) + total_tokens(injected.values()) - room) <= 0:
                 return items, injected
-            spare = min(spare, self.wanted.total) - max(excess, spare // 20)
-        # With no room even for the checkpoint message, the model should still have its task.
-        task = self.given.redacted(self.messages.typed[-1:])
+            spare = min(spare, self.wanted.total) - max(excess, spare // 20, 1)
+        # With no room even for the checkpoint message, the model should still have its task, if that is still open.
+        if not self.dialogue or self._status({}):
+            return self.required, {}
         least = 0 if phase(self.given.view) == "pre_turn" else _LEAST_TASK
-        return self.required + user_messages.within(task, max(room - self.floor, least), recall=False), {}
+        task = [entry for entry in self.dialogue if entry.voice is Voice.USER][-1:]
+        return [*self.required, *dialogue.of_user(task, max(room - self.floor, least), recall=False).kept.values()], {}
 
     def _within(self, parts: Allowances, tail: list[Item]) -> tuple[list[Item], dict[Hashable, Item]]:
         given, notes = self.given, self.folded.notes
-        typed = user_messages.within(self.typed, parts.user_messages, given.recall)
-        context = given.redacted(list(self.messages.injected.values()))
-        kinds = dict(zip(context, self.messages.injected, strict=True))
-        injected = {kinds.get(item, item): item for item in user_messages.within(context, parts.injected, given.recall)}
+        user = dialogue.of_user(self.dialogue, parts.user_messages, given.recall)
+        answers = dialogue.of_model(self.dialogue, user, parts.answers, self.format, given.redact, given.recall)
+        context = dialogue.context_within(
+            [*self.notices.values(), *self.injected.values()], parts.injected, given.recall
+        )
+        injected = {kind: context[item] for kind, item in self.injected.items() if item in context}
+        notices = {at: context[item] for at, item in self.notices.items() if item in context}
+        spoken = dialogue.joined(user, answers | notices, self.format)
         summary = tokens.cut_middle(notes.summary, parts.summary) if parts.summary else ""
-        memory = ""
-        if parts.baseline or parts.index:
-            visible = "\n".join([summary, *(item.text for item in [*typed, *injected.values(), *tail])])
-            memory = self.folded.memory.render(parts.baseline, parts.index, visible)
+        memory = MemoryText()
+        if any(budgets := _of_memory(parts)):
+            visible = "\n".join([summary, *(item.text for item in [*spoken, *injected.values(), *tail])])
+            memory = self.memory.write(budgets, visible)
+        status = self._status(answers)
         text = checkpoint_message.briefing(
             notes,
             memory=memory,
             summary=summary,
             pinned=checkpoint_message.pinned_text(notes.pinned, parts.pinned),
-            omitted=max(len({item.fingerprint for item in self.messages.typed}) - len(typed), 0),
+            omitted=len(user.dropped),
+            status=status,
             recall=given.recall,
         )
-        bare = notes.opaque and not (memory or summary or notes.pinned)
-        return [*self.required, *typed, *notes.opaque, *([] if bare else [self.format.message(text)])], injected
+        bare = notes.opaque and not (any(memory) or summary or notes.pinned)
+        return [*self.required, *spoken, *notes.opaque, *([] if bare else [self.format.message(text)])], injected
+
+    def _status(self, answers: Container[int]) -> str:
+        """What became of the user's last folded message, where it could be mistaken for an open request."""
+        last = {entry.voice: at for at, entry in enumerate(self.dialogue)}
+        if Voice.USER not in last:
+            return ""
+        if last.get(Voice.INTERRUPTION, -1) > last[Voice.USER]:
+            return checkpoint_message.INTERRUPTED
+        return checkpoint_message.ANSWERED if self.messages.answered and last[Voice.MODEL] not in answers else ""
+
+
+def _of_memory(parts: Allowances) -> MemoryBudgets:
+    return MemoryBudgets(parts.plan, parts.in_hand, parts.baseline, parts.index)

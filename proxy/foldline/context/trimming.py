@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from foldline.context.user_messages import recall_hint
+from foldline.context.recall import hint
 from foldline.formats import edits, steps
 from foldline.formats.items import Item, Kind, total_tokens
 
@@ -27,7 +27,7 @@ def _levelled(items: list[Item], targets: list[Item], room: int, recall: bool) -
     if sum(min(size, _SHORTEST) for size in sizes) > spare:
         return None
     cap, chosen = edits.fair_share(sizes, spare), set(targets)
-    cut = [item.shortened(cap, recall_hint(item, recall)) if item in chosen else item for item in items]
+    cut = [item.shortened(cap, hint(item, recall)) if item in chosen else item for item in items]
     return cut if total_tokens(cut) <= room else None
 
 

@@ -1,110 +1,247 @@
-"""Sort the messages among folded items: the user's own words, injected context, and earlier summaries.
+"""Sort the messages among folded items: the dialogue, injected context, observations and earlier summaries.
 
-Each part of a message is judged alone, because harnesses put their context and the user's words in one message.
+Each part of a message is judged alone, because harnesses put their context and the user's words in one message. Text
+that may be the user's counts as the user's.
 """
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
 
 from foldline.codec.jsonio import Json
 from foldline.context import clients
-from foldline.context.recall import handle
-from foldline.formats import edits
+from foldline.context.memory import text_actions
 from foldline.formats.items import Item, Kind, part_text, with_text
 from foldline.policy.values import Pattern
 
 CHECKPOINT_PREFIX = "[Foldline checkpoint]"
 
-_TYPED, _SUMMARY = "typed", "summary"
-_SHORTEST_CUT = 150  # tokens: less than this says too little of a message to be worth keeping
-_MOST_BLOCKS = 8
-_LONGEST_PIN = 2_000
+_SUMMARY, _OBSERVATION = "summary", "observation"
+_MOST_BLOCKS = 16
+_LAST_TAG = re.compile(r"</[\w-]{1,80}>\Z")
+_LONG_REMARK = 700  # bytes: a message between calls that is this long holds findings or a list of work
+_ACKNOWLEDGEMENT = 12  # characters: aider writes "Ok." for the model after each of its own reports
+
+
+class Voice(Enum):
+    """Who speaks in an entry of the dialogue."""
+
+    USER = auto()
+    MODEL = auto()
+    INTERRUPTION = auto()  # the harness, to say that the user stopped the turn
+    NOTICE = auto()  # the harness, about one moment
+
+
+class Utterance(NamedTuple):
+    """One message of the dialogue."""
+
+    voice: Voice
+    item: Item
+    origin: Item | None = None  # the message that it is a part of, which is what recall knows
 
 
 @dataclass(slots=True)
 class SortedMessages:
     """The messages of a history, by who really wrote them."""
 
-    typed: list[Item] = field(default_factory=list)
+    dialogue: list[Utterance] = field(default_factory=list)  # its notices are those since the user last spoke
     injected: dict[Hashable, Item] = field(default_factory=dict)  # the latest of each kind, in order
+    later: set[Hashable] = field(default_factory=set)  # the kinds that came after the user last spoke
     summaries: list[str] = field(default_factory=list)
+    answered: bool = False  # the model has ended a turn since the user last spoke
+    acts: bool = False  # the model has called a tool, or acted in plain text
+
+    def of(self, *voices: Voice) -> list[Item]:
+        return [entry.item for entry in self.dialogue if entry.voice in voices]
 
 
 def sort_messages(items: Sequence[Item], patterns: Sequence[Pattern]) -> SortedMessages:
-    messages = SortedMessages()
-    passing: set[Hashable] = set()
-    opening = True
+    sorter = _Sorter(patterns)
     for item in items:
-        opening &= not item.from_model
-        for kind, piece in _pieces(item, patterns):
-            if kind == _SUMMARY:
-                messages.summaries.append(piece.text)
-            elif kind == _TYPED:
-                messages.typed.append(piece)
-                for stale in passing:
-                    messages.injected.pop(stale, None)
-                passing.clear()
-            elif isinstance(kind, re.Match):
-                # What a harness says ahead of the first answer is how it gives project instructions.
-                key = piece.fingerprint if opening else kind[1]
-                if not opening:
-                    passing.add(key)
-                _put_last(messages.injected, key, piece)
-            else:
-                _put_last(messages.injected, kind, piece)
-    return messages
+        sorter.add(item)
+    return sorter.finished()
 
 
-def _put_last(injected: dict[Hashable, Item], key: Hashable, item: Item) -> None:
-    injected.pop(key, None)
-    injected[key] = item
+class _Sorter:
+    """Takes a history's items in order. What the model said is judged by what follows it."""
+
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        self._patterns, self._sorted = patterns, SortedMessages()
+        self._spoken: list[Item] = []  # since the model's last action
+        self._remark: Item | None = None  # its last words before an action, in case the turn gets no answer
+        self._notices: dict[Hashable, Utterance] = {}
+        self._stale: set[Utterance] = set()
+        self._blocks: dict[str, set[str]] = {}  # the lines of the latest block in each unknown tag
+        self._opening, self._mid_turn, self._observed = True, False, False
+
+    def add(self, item: Item) -> None:
+        self._opening &= not item.from_model
+        if item.kind is Kind.ASSISTANT:
+            if not (self._observed and len(item.text) <= _ACKNOWLEDGEMENT):
+                self._spoken.append(item)
+            self._mid_turn = False
+        elif item.kind in (Kind.CALL, Kind.HOSTED, Kind.RESULT):
+            self._acted(keep=[each for each in self._spoken if each.size >= _LONG_REMARK])
+        elif item.kind in (Kind.USER, Kind.INSTRUCTION):
+            for kind, piece in _pieces(item, self._patterns, self._spoken[-1] if self._spoken else None):
+                self._take(self._repeated_tag(piece) or kind if kind is Voice.USER else kind, piece, item)
+
+    def finished(self) -> SortedMessages:
+        if self._spoken and text_actions.calls_in(self._spoken[-1].text):
+            self._sorted.dialogue += [Utterance(Voice.MODEL, item) for item in self._spoken]
+        else:
+            self._end_turn()
+        self._sorted.dialogue = [entry for entry in self._sorted.dialogue if entry not in self._stale]
+        return self._sorted
+
+    def _take(self, kind: Hashable, piece: Item, origin: Item) -> None:
+        messages, self._observed = self._sorted, kind == _OBSERVATION
+        if self._observed:
+            return self._acted(keep=[])
+        self._end_turn()
+        if kind == _SUMMARY:
+            messages.summaries.append(piece.text)
+        elif isinstance(kind, Voice):
+            self._user_spoke(Utterance(kind, piece, origin))
+        elif isinstance(kind, _Passing) and not self._opening:
+            if kind in self._notices:
+                self._stale.add(self._notices[kind])
+            self._notices[kind] = Utterance(Voice.NOTICE, piece)
+            messages.dialogue.append(self._notices[kind])
+        else:
+            # What a harness says ahead of the first answer is how it gives project instructions.
+            key = piece.fingerprint if isinstance(kind, _Passing) else kind
+            messages.injected.pop(key, None)
+            messages.injected[key] = piece
+            if not self._opening:
+                messages.later.add(key)
+        return None
+
+    def _acted(self, keep: list[Item]) -> None:
+        if self._spoken:
+            self._sorted.dialogue += [Utterance(Voice.MODEL, item) for item in keep]
+            self._remark, self._spoken = None if self._spoken[-1] in keep else self._spoken[-1], []
+        self._sorted.acts = self._mid_turn = True
+
+    def _end_turn(self) -> None:
+        if self._spoken:
+            self._sorted.dialogue += [Utterance(Voice.MODEL, item) for item in self._spoken]
+            self._spoken, self._remark, self._sorted.answered = [], None, True
+
+    def _user_spoke(self, entry: Utterance) -> None:
+        messages = self._sorted
+        messages.dialogue += [Utterance(Voice.MODEL, self._remark), entry] if self._remark else [entry]
+        self._remark, messages.answered = None, False
+        self._stale.update(self._notices.values())
+        self._notices.clear()
+        messages.later.clear()
+
+    def _repeated_tag(self, piece: Item) -> Hashable:
+        """Nobody types nearly the same tagged block again and again in the middle of the model's turn."""
+        if not self._mid_turn:
+            return None
+        text = piece.text.strip()
+        if not ((closing := clients.closing_tag(text)) and text.endswith(closing)):
+            return None
+        earlier = self._blocks.get(closing, set())
+        lines = self._blocks[closing] = set(filter(None, text.splitlines()[1:-1]))
+        return _Passing(closing) if len(lines & earlier) >= max(len(lines) / 2, 2) else None
 
 
-def _pieces(item: Item, patterns: Sequence[Pattern]) -> list[tuple[Hashable, Item]]:
+class _Passing(NamedTuple):
+    """The kind of a harness's message about one moment."""
+
+    tag: str
+
+
+def _pieces(item: Item, patterns: Sequence[Pattern], action: Item | None = None) -> list[tuple[Hashable, Item]]:
+    """`action` is the model's message just before it."""
     if item.kind not in (Kind.USER, Kind.INSTRUCTION):
         return []
     groups: dict[Hashable, list[Json]] = {}
     for part in item.parts():
-        for kind, piece in _judge_user(part, patterns) if item.kind is Kind.USER else _judge_instruction(item, part):
-            groups.setdefault(kind, []).append(piece)
+        judged = _judge_user(part, patterns, action) if item.kind is Kind.USER else _judge_instruction(item, part)
+        for kind, piece in judged:
+            # An observation may run on over several parts.
+            runs_on = kind is Voice.USER and _OBSERVATION in groups and not clients.USERS_WORDS.search(part_text(piece))
+            groups.setdefault(_OBSERVATION if runs_on else kind, []).append(piece)
     if len(groups) == 1:
         return [(kind, item) for kind in groups]
     return [(kind, item.with_parts(parts)) for kind, parts in groups.items()]
 
 
 def _judge_instruction(item: Item, part: Json) -> Iterator[tuple[Hashable, Json]]:
-    tag = clients.TAG.match(part_text(part).lstrip())
-    yield (Kind.INSTRUCTION, tag[0] if tag else item.fingerprint), part
+    setting = clients.SETTING.match(part_text(part).lstrip())
+    yield (Kind.INSTRUCTION, setting[0] if setting else item.fingerprint), part
 
 
-def _judge_user(part: Json, patterns: Sequence[Pattern]) -> Iterator[tuple[Hashable, Json]]:
-    """Injected context ends at its closing tag, and what follows in the same part is judged afresh."""
-    text = part_text(part).lstrip()
+def _judge_user(part: Json, patterns: Sequence[Pattern], action: Item | None) -> Iterator[tuple[Hashable, Json]]:
+    """Blocks of injected context are taken off both ends of a text, and what is left is judged afresh."""
+    whole = text = part_text(part).strip()
+    if text_actions.is_observation(text, lambda: action.text if action else ""):
+        words = clients.USERS_WORDS.search(text)
+        yield _OBSERVATION, part
+        if not words:
+            return
+        whole, text = "", text[words.start() :]
     for _ in range(_MOST_BLOCKS):
         kind, closing = _kind_of(text, patterns)
-        block, _, rest = text.rpartition(closing) if closing else ("", "", "")
-        if not (block and rest.strip()):
+        if not 0 < (end := _block_end(text, closing)) < len(text):
             break
-        yield kind, with_text(part, block + closing)
-        part = with_text(part, text := rest.strip())
-    yield _kind_of(text, patterns)[0], part
+        yield kind, with_text(part, text[:end])
+        text = text[end:].strip()
+    kind, trailing = _kind_of(text, patterns)[0], list[tuple[Hashable, Json]]()
+    while kind is Voice.USER and len(trailing) < _MOST_BLOCKS and (tag := _LAST_TAG.search(text[-90:])):
+        start = text.rfind("\n" + clients.opening_tag(tag[0])) + 1
+        if not start or (last := _kind_of(text[start:], patterns)[0]) is Voice.USER:
+            break
+        trailing.insert(0, (last, with_text(part, text[start:])))
+        text = text[:start].strip()
+    yield kind, part if text == whole else with_text(part, text)
+    yield from trailing
+
+
+def _block_end(text: str, closing: str) -> int:
+    """Just past the tag that closes the block at the start of `text`, or 0. A block may quote one of its own kind."""
+    if not closing:
+        return 0
+    depth = 0
+    for tag in re.finditer(f"{re.escape(closing)}|{re.escape(clients.opening_tag(closing))}[ >]", text):
+        depth += -1 if tag[0] == closing else 1
+        if depth <= 0:
+            return tag.end()
+    at = text.find(closing)
+    return at + len(closing) if at >= 0 else 0
 
 
 def _kind_of(text: str, patterns: Sequence[Pattern]) -> tuple[Hashable, str]:
     """And the tag that closes it, if any."""
     if text.startswith(CHECKPOINT_PREFIX) or clients.CLIENT_SUMMARY.match(text):
         return _SUMMARY, ""
-    if standing := clients.STANDING.match(text):
-        return (Kind.USER, standing[0]), clients.closing_tag(text)
+    closing = clients.closing_tag(text)
+    if clients.INTERRUPTION.match(text):
+        return Voice.INTERRUPTION, closing
+    is_unclosed = text.startswith("<") and closing not in text
+    if not is_unclosed and (standing := clients.STANDING.match(text)):
+        return (Kind.USER, standing[0]), closing
     if pattern := next((pattern for pattern in patterns if pattern.match(text)), None):
         return pattern, ""
-    passing = clients.PASSING.match(text)
-    return (passing, clients.closing_tag(text)) if passing else (_TYPED, "")
+    passing = None if is_unclosed else clients.PASSING.match(text)
+    return (_Passing(passing[1]), closing) if passing else (Voice.USER, "")
 
 
-def is_typed(item: Item, patterns: Sequence[Pattern]) -> bool:
-    return any(kind == _TYPED for kind, _ in _pieces(item, patterns))
+def is_typed(items: Sequence[Item], at: int, patterns: Sequence[Pattern]) -> bool:
+    action = items[at - 1] if at and items[at - 1].kind is Kind.ASSISTANT else None
+    return any(kind is Voice.USER for kind, _ in _pieces(items[at], patterns, action))
+
+
+def is_observation(items: Sequence[Item], at: int) -> bool:
+    """Whether the item at a position reports on the action just before it."""
+    if not (0 < at < len(items) and items[at].kind is Kind.USER and items[at - 1].kind is Kind.ASSISTANT):
+        return False
+    return text_actions.is_observation(items[at].text, lambda: items[at - 1].text)
 
 
 def without_superseded(items: Sequence[Item], newer: Sequence[Item]) -> list[Item]:
@@ -119,62 +256,3 @@ def without_superseded(items: Sequence[Item], newer: Sequence[Item]) -> list[Ite
 
 def is_checkpoint(item: Item) -> bool:
     return item.kind is Kind.USER and item.text.startswith(CHECKPOINT_PREFIX)
-
-
-def recall_hint(item: Item, recall: bool) -> str:
-    return f'; read them with foldline_recall("{handle(item)}")' if recall else ""
-
-
-def within(messages: Sequence[Item], budget: int, recall: bool) -> list[Item]:
-    """`messages` in order, within `budget`. Short ones are rules and decisions, so long ones give way first."""
-    if sum(item.tokens for item in messages) <= budget:
-        return list(messages)
-    # The latest is usually the task in hand.
-    distinct = list({item.fingerprint: item for item in reversed(messages)}.values())[::-1]
-    *earlier, latest = distinct
-    floor = sum(min(item.tokens, _SHORTEST_CUT) for item in earlier)
-    latest_size = min(latest.tokens, max(budget // 3, min(budget - floor, budget * 2 // 3 if earlier else budget)))
-    earlier = _fitting(earlier, budget - latest_size)
-    cap = edits.fair_share([item.tokens for item in earlier], budget - latest_size)
-    kept = [item.shortened(cap, recall_hint(item, recall)) for item in earlier]
-    left = budget - sum(item.tokens for item in kept)
-    if left >= min(latest.tokens, _SHORTEST_CUT // 3):
-        kept.append(latest.shortened(left, recall_hint(latest, recall)))
-    return kept
-
-
-def _fitting(messages: list[Item], budget: int) -> list[Item]:
-    """Those that fit once cut to the shortest: the first, then the short, then the recent."""
-    sizes = [min(item.tokens, _SHORTEST_CUT) for item in messages]
-    chosen = []
-    for at in sorted(range(len(messages)), key=lambda at: (at > 0, sizes[at] // 25, -at)):
-        if sizes[at] <= budget:
-            budget -= sizes[at]
-            chosen.append(at)
-    return [messages[at] for at in sorted(chosen)]
-
-
-def pinned_lines(items: Sequence[Item], pins: Sequence[Pattern], redact: edits.Rewrite) -> list[str]:
-    if not pins:
-        return []
-    lines: list[str] = []
-    for item in items:
-        text = item.redacted(redact).text
-        spans = {span for pin in pins for span in _pinned_spans(text, pin)}
-        lines += [text[start:end].strip() for start, end in sorted(spans)]
-    return lines
-
-
-def _pinned_spans(text: str, pin: Pattern) -> Iterator[tuple[int, int]]:
-    """A match inside the last span adds none, or a long line would be copied once for each match in it."""
-    covered = 0
-    for match in pin.finditer(text):
-        if match.end() > max(match.start(), covered):
-            start, covered = _lines_around(text, *match.span())
-            yield start, covered
-
-
-def _lines_around(text: str, start: int, end: int) -> tuple[int, int]:
-    lowest, highest = max(start - _LONGEST_PIN // 2, 0), end + _LONGEST_PIN // 2
-    line_end = text.find("\n", end - 1, highest)
-    return text.rfind("\n", lowest, start) + 1 or lowest, line_end if line_end >= 0 else highest

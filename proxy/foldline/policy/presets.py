@@ -5,8 +5,19 @@ PRESETS: dict[str, dict[str, object]] = {
     "economy": {
         "producer": "baseline",
         "compact_after": 16_000,
-        "budgets": {"recent_steps": 4_000, "index": 4_500, "user_messages": 8_000, "baseline": 1_500},
+        "budgets": {
+            "user_messages": 8_000,
+            "answers": 3_000,
+            "in_hand": 4_000,
+            "recent_steps": 3_000,
+            "baseline": 1_200,
+            "index": 1_000,
+        },
     },
-    "codex": {"background": False, "recall": False, "budgets": {"recent_steps": 0, "baseline": 0, "index": 0}},
+    "codex": {
+        "background": False,
+        "recall": False,
+        "budgets": {"answers": 0, "plan": 0, "in_hand": 0, "recent_steps": 0, "baseline": 0, "index": 0},
+    },
     "shadow": {"shadow": True, "archive": False},
 }

@@ -24,10 +24,18 @@ class Budgets(Table):
     """Tokens for each part of a replacement. Each shrinks in a small window."""
 
     user_messages: Tokens = Field(default=20_000, description="The user's own messages, word for word.")
-    recent_steps: Tokens = Field(default=8_000, description="The latest steps, word for word. 0 keeps none.")
+    answers: Tokens = Field(default=4_000, description="The model's answers between them. 0 keeps none.")
+    plan: Tokens = Field(default=8_000, description="The plan, to-do list, skills and tasks that came through tools.")
+    in_hand: Tokens = Field(default=8_000, description="The files or records being worked on. 0 leaves them out.")
+    recent_steps: Tokens = Field(default=4_000, description="The latest steps, word for word. 0 keeps none.")
     baseline: Tokens = Field(default=1_500, description="Files, commands, errors, plan and approvals. 0 leaves it out.")
-    index: Tokens = Field(default=4_000, description="The paths, symbols and ids seen so far. 0 leaves it out.")
+    index: Tokens = Field(default=1_500, description="The paths, symbols and ids seen so far. 0 leaves it out.")
     summary: Tokens = Field(default=4_000, description="The model's summary; a longer one is cut.")
+
+    @property
+    def remembers(self) -> bool:
+        """Whether any part is made from the stored memory."""
+        return bool(self.plan or self.in_hand or self.baseline or self.index)
 
 
 class Quota(Table):

@@ -1,12 +1,14 @@
-"""What a checkpoint remembers without a model's help: the world-state baseline and the name index.
+"""What a checkpoint remembers without a model's help.
 
-    intents, outcomes, shell   read a call and its result by their shape
-    update, failures, folders  keep the baseline up to date
-    names, short_json          find paths, symbols and ids; shorten JSON
-    baseline, index            write both for the model, within a budget
+    intents, outcomes, shell, text_actions   read a call and its result by their shape
+    update, failures, folders, documents     keep the stored state up to date
+    recent                                   read the newest items backwards, for what isn't stored
+    file_events, known_file, in_hand         piece together the files in hand; `records` does the like for other work
+    names, short_json                        find paths, symbols and ids; shorten JSON
+    baseline, index, writer                  write it all for the model, within budgets
 
-Memory is made from raw items only, so it doesn't decay. It depends on the items and their order, never on how they
-were batched, and its size is bounded whatever their number.
+Memory is made from raw items only, so it doesn't decay. The stored state depends on the items and their order, never
+on how they were batched, and its size is bounded whatever their number.
 """
 
 from collections.abc import Sequence
@@ -15,7 +17,8 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from foldline.context.memory import baseline, index, update
+from foldline.codec import jsonio
+from foldline.context.memory import update
 from foldline.context.memory.state import State
 from foldline.formats.calls import Redact
 from foldline.formats.items import Item
@@ -31,21 +34,16 @@ class Memory:
 
     @classmethod
     def load(cls, data: bytes) -> Self:
-        """Raises ValueError for damaged data or another version's."""
+        """Raises ValueError for damaged data or an unknown version's."""
+        if (fields := jsonio.load_object(data)).get("version") == 1:  # it also stored the index's names
+            data = jsonio.dumps({key: value for key, value in fields.items() if key not in ("version", "names")})
         return cls(_STORED.validate_json(data))
 
     def dump(self) -> bytes:
         return _STORED.dump_json(self.state)
 
     def extended(self, items: Sequence[Item], redact: Redact) -> Self:
-        copy = self.load(self.dump())
+        state = _STORED.validate_json(self.dump())
         for item in items:
-            update.record(copy.state, item.referent or item, redact)
-        return copy
-
-    def render(self, baseline_tokens: int, index_tokens: int, visible: str) -> str:
-        """Both parts as text. The index skips names in `visible`, and gets what the baseline leaves of its budget."""
-        text = baseline.render(self.state, baseline_tokens, visible)
-        if index_tokens > 0:
-            text = index.appended(text, self.state, max(baseline_tokens, 0) + index_tokens, visible)
-        return text.removesuffix("\n")
+            update.record(state, item.referent or item, redact)
+        return type(self)(state)

@@ -4,11 +4,13 @@ Sections take turns to add their most important entry, so a small budget holds a
 with a mark of ours, so no quoted text can pass for a heading.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 from foldline.codec import tokens
+from foldline.context.memory import documents
 from foldline.context.memory.failures import is_stale
-from foldline.context.memory.folders import relative
+from foldline.context.memory.folders import spelled
 from foldline.context.memory.state import Failure, State, one_line
 
 _DONE = ("completed", "done", "cancelled", "deleted")
@@ -32,8 +34,9 @@ class Section:
         return "".join(f"{line}\n" for line in [heading, *reversed(self.shown)]) if self.shown else ""
 
 
-def render(state: State, budget: int, visible: str) -> str:
-    sections = _sections(state, visible)
+def render(state: State, budget: int, visible: str, shown: Set[str]) -> str:
+    """It skips what is in `visible`, and the files and lookups that are `shown` in full."""
+    sections = _sections(state, visible, shown)
     growing = [section for section in sections if section.entries]
     room = budget
     while growing:
@@ -59,21 +62,22 @@ def _cut(entry: str, room: int) -> str:
     return tokens.head(entry, room - 2).rstrip() + "…" if room >= _SHORTEST_CUT else ""
 
 
-def _sections(state: State, visible: str) -> list[Section]:
+def _sections(state: State, visible: str, shown: Set[str]) -> list[Section]:
     codes = bool(state.changed or state.commands)  # otherwise, actions and lookups are the work
     stale = [failure for failure in state.failures.values() if is_stale(failure, state.clock)]
     errors = [_failure(failure, failure.lines) for failure in state.failures.values() if failure not in stale]
-    changed = [f"- {relative(state, path)}" + f" ({how})" * (how != "edited") for path, how in state.changed.items()]
-    read = [f"- {relative(state, path)}" for path in state.read if path not in state.changed]
+    changed = [f"- {spelled(state, path)}" + f" ({how})" * (how != "edited") for path, how in state.changed.items()]
+    read = [f"- {spelled(state, path)}" for path in state.read if path not in state.changed and path not in shown]
     actions = [f"- {action}" + f" ({times} times)" * (times > 1) for action, times in state.actions.items()]
     said = " ".join(visible.split())
     statements = [f"- {text}" for text in state.statements if text.rstrip("…") not in said]
+    decisions = {asked: answer for asked, answer in state.decisions.items() if documents.REPLY + asked not in shown}
     folder = "Working directory" if state.folder_stated else "Working directory, judging by the calls"
     return [
         Section(folder, [f"- {state.folder}"] * bool(state.folder), 1, 4),
         Section("Unresolved errors", errors, 0.3, 4),
-        Section("User's answers and approvals, as tools reported them", _pairs(state.decisions), 0.3, 4),
-        Section("Plan", _plan(state), 0.4, 3),
+        Section("User's answers and approvals, as tools reported them", _pairs(decisions), 0.3, 4),
+        Section("Plan", [] if documents.TO_DO in shown else _plan(state), 0.4, 3),
         Section("Files changed", changed, 0.3, 3),
         Section("Commands, oldest first", _pairs(state.commands), 0.15, 2),
         Section("Actions, oldest first", actions, 0.12 if codes else 1, 3),
@@ -83,7 +87,7 @@ def _sections(state: State, visible: str) -> list[Section]:
         ),
         Section("Files read", read, 0.08),
         Section("Commands that only looked", _pairs(state.views), 0.04 if codes else 0.2),
-        Section("Looked up", _lookups(state), 0.06 if codes else 0.6, 2 - codes),
+        Section("Looked up", _lookups(state, shown), 0.06 if codes else 0.6, 2 - codes),
     ]
 
 
@@ -91,9 +95,9 @@ def _pairs(entries: dict[str, str]) -> list[str]:
     return [f"- {key} → {value}" for key, value in entries.items()]
 
 
-def _lookups(state: State) -> list[str]:
+def _lookups(state: State, shown: Set[str]) -> list[str]:
     """Each tool's latest results matter most, so that one busy tool doesn't crowd out the rest."""
-    entries = _pairs(state.lookups)
+    entries = _pairs({label: found for label, found in state.lookups.items() if label not in shown})
     tools = [entry.partition("(")[0] for entry in entries]
     newer = {entry: tools[at + 1 :].count(tools[at]) for at, entry in enumerate(entries)}
     return sorted(entries, key=newer.__getitem__, reverse=True)
@@ -106,6 +110,10 @@ def _failure(failure: Failure, lines: list[str]) -> str:
 
 def _plan(state: State) -> list[str]:
     """What is done in one line, then each open step."""
-    done = [step.text for step in state.plan.values() if step.status.lower() in _DONE[:2]]
+    done = [
+        step.text.partition(": ")[0] if step.text[:1] == "#" else step.text
+        for step in state.plan.values()
+        if step.status.lower() in _DONE[:2]
+    ]
     to_do = [f"- [{step.status}] {step.text}" for step in state.plan.values() if step.status.lower() not in _DONE]
     return [f"- [completed] {one_line('; '.join(done), 500)}"] * bool(done) + ["\n".join(to_do)] * bool(to_do)

@@ -35,6 +35,11 @@ def relative(state: State, path: str) -> str:
     return path.removeprefix(f"{state.folder}/") if state.folder else path
 
 
+def spelled(state: State, path: str) -> str:
+    """As the agent would write it: it copies a path more reliably than it joins one."""
+    return path if state.whole_paths else relative(state, path)
+
+
 def _inferred(state: State, intent: Intent) -> str:
     for new in [*intent.files, *(path for check in intent.checks for path in check.paths)]:
         known = [*state.changed, *state.read]
@@ -50,8 +55,6 @@ def _move(state: State, folder: str) -> None:
     if not state.folder:  # so far, relative paths had nothing to be joined to
         state.changed = {resolve(folder, path): how for path, how in state.changed.items()}
         state.read = {resolve(folder, path): how for path, how in state.read.items()}
-        for name, entry in state.names.items():
-            state.names[name] = entry._replace(home=entry.home and resolve(folder, entry.home))
         intents = [*state.unanswered.values(), *state.jobs.values()]
         for intent in intents:
             intent.files = {resolve(folder, path): how for path, how in intent.files.items()}

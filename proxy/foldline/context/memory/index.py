@@ -3,15 +3,14 @@
 A path that the model has used appears whole, because it copies a path more reliably than it joins one.
 """
 
+import heapq
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from foldline.codec import tokens
 from foldline.context.memory import names
-from foldline.context.memory.folders import relative
 from foldline.context.memory.shell import resolve
-from foldline.context.memory.state import State
 
 _TITLE = "## Names seen earlier (file: names in it; folder/: its files)\n"
 _JOINT = re.compile(r"[/.]")
@@ -23,23 +22,26 @@ _WELL_KNOWN = 1.5  # a name reaches this weight only when it is seen twice
 _COST_POWER = 0.7
 
 
-def appended(before: str, state: State, budget: int, visible: str) -> str:
-    """`before` and then the index, together within `budget`."""
-    chosen = _choose(state, budget - tokens.count(before + _TITLE), f"{visible}\n{before}")
-    while chosen and (excess := tokens.count(text := before + _layout(state, chosen)) - budget) > 0:
+def render(known: names.Names, budget: int, visible: str, listed: Set[str]) -> str:
+    """Within `budget`. It skips the names in `visible`, and the files in `listed`."""
+    chosen = _choose(known, budget - tokens.count(_TITLE), visible, listed)
+    while chosen and (excess := tokens.count(text := _layout(known, chosen, listed)) - budget) > 0:
         del chosen[-max(excess // 8, 1) :]
-    return text if chosen else before
+    return text if chosen else ""
 
 
-def _choose(state: State, budget: int, visible: str) -> list[str]:
+def _choose(known: names.Names, budget: int, visible: str, listed: Set[str]) -> list[str]:
     """Best first, by worth for their tokens. A name that is part of one already shown needs no entry."""
     shown = {part for name in names.find(visible) for part in _parts(name)}
-    wanted = {name: entry for name, entry in state.names.items() if name not in shown and not names.is_doubtful(entry)}
-    places = {name: _place(state, name) for name in wanted}
+    ranks = {name: rank for name, rank in known.ranks().items() if name not in shown}
+    best = heapq.nlargest(max(budget, 0), ranks, key=ranks.__getitem__)  # each costs a token or more
+    places = {
+        name: _place(known, name) for name in best if "." not in name or resolve(known.folder, name) not in listed
+    }
     costs = {name: tokens.count(f" {spelling}") for name, (_, spelling) in places.items()}
     groups = {heading for heading, _ in places.values()}
-    heading_costs = {heading: tokens.count(f"- {relative(state, heading)}:\n") for heading in groups}
-    worth = {name: names.rank(entry, state.clock) / costs[name] ** _COST_POWER for name, entry in wanted.items()}
+    heading_costs = {heading: tokens.count(f"- {_short(known, heading, listed)}:\n") for heading in groups}
+    worth = {name: ranks[name] / costs[name] ** _COST_POWER for name in places}
     chosen: dict[str, int] = {}
     headings: set[str] = set()
     for name in sorted(worth, key=worth.__getitem__, reverse=True):
@@ -63,9 +65,9 @@ def _parts(name: str) -> Iterator[str]:
         yield name[joint.end() :]
 
 
-def _place(state: State, name: str) -> tuple[str, str]:
+def _place(known: names.Names, name: str) -> tuple[str, str]:
     """The heading that a name goes under, and how it is spelled there."""
-    entry = state.names[name]
+    entry = known.scores[name]
     if "://" in name:
         return "URLs", name
     if _FILE.fullmatch(name) and not entry.used and entry.weight < _WELL_KNOWN:
@@ -76,23 +78,31 @@ def _place(state: State, name: str) -> tuple[str, str]:
     return entry.home or ("ids" if _ID.fullmatch(name) else "other"), name
 
 
-def _layout(state: State, chosen: list[str]) -> str:
+def _layout(known: names.Names, chosen: list[str], listed: Set[str]) -> str:
     groups: dict[str, list[str]] = defaultdict(list)
     for name in sorted(chosen):
-        heading, spelling = _place(state, name)
+        heading, spelling = _place(known, name)
         groups[heading].append(spelling)
     for folder in [heading for heading, group in groups.items() if heading.endswith("/") and len(group) <= _FEW_FILES]:
         groups["paths"] += [folder + file for file in groups.pop(folder)]
     # A path that heads a line of symbols needs no second mention.
-    spelled = {resolve(state.folder, path): path for path in sorted(groups["paths"], key=len)}
+    spelled = {resolve(known.folder, path): path for path in sorted(groups["paths"], key=len)}
     titles = {heading: spelled.get(heading, heading) for heading in sorted(groups.keys() - _KINDS)}
     groups["paths"] = sorted(set(groups["paths"]) - set(titles.values()))
     lines = [
-        (title if heading in spelled or heading.endswith("/") else relative(state, title), groups[heading])
+        (title if heading in spelled or heading.endswith("/") else _short(known, title, listed), groups[heading])
         for heading, title in titles.items()
     ]
     lines += [(kind, groups[kind]) for kind in _KINDS]
     return _TITLE + "".join(f"- {title}: {' '.join(map(_quoted, group))}\n" for title, group in lines if group)
+
+
+def _short(known: names.Names, path: str, listed: Set[str]) -> str:
+    """A file that is listed elsewhere needs only its name here, if no other has the same."""
+    ending = "/" + path.rpartition("/")[2]
+    if path in listed and sum(f"/{other}".endswith(ending) for other in listed) == 1:
+        return ending[1:]
+    return path.removeprefix(f"{known.folder}/") if known.folder else path
 
 
 def _quoted(name: str) -> str:

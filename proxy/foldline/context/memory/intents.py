@@ -5,13 +5,16 @@ import shlex
 from collections.abc import Iterable
 
 from foldline.codec.jsonio import Json, as_list, as_object, as_text
-from foldline.context.memory import shell
+from foldline.context.memory import documents, shell
 from foldline.context.memory.short_json import ID_KEY, short_json
-from foldline.context.memory.state import Intent, PlanStep, Purpose, one_line
+from foldline.context.memory.state import LONGEST_DOCUMENT, Intent, PlanStep, Purpose, one_line
 from foldline.formats.calls import Call, leaves
 
 PATCHED_FILE = re.compile(r"^(?:\*\*\* (Add|Update|Delete|Move)(?: File| to): |\+\+\+ b/)([^\t\r\n]+)", re.M)
-MOST_STEPS = 40
+MOST_STEPS = 100
+_LONGEST_STEP, _LONGEST_LIST = 500, 50_000
+_CHECKBOX = re.compile(r"^[ \t]{0,12}(?:[-*] |\d{1,3}\. )?\[([ xX~>-])\] +(\S.*)", re.M)
+_BOXES = {" ": "pending", "x": "completed", "X": "completed"}
 _MOST_FILES = 60
 _PATCH_EFFECTS = {"Add": "written", "Move": "written", "Delete": "deleted"}
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -26,21 +29,24 @@ _STEP_TEXT = ("step", "content", "title", "subject", "task", "text", "descriptio
 
 
 def intent_of(call: Call, folder: str) -> Intent:
-    arguments = {key.lower().replace("_", ""): value for key, value in call.arguments.items()}
+    arguments = plain_keys(call.arguments)
     verbs = " ".join(_NAME_WORD.findall(call.name[:200])).lower()
     intent = _generic(call, verbs)
+    intent.steps = checklist(as_text(arguments.get("taskprogress")))  # Cline adds its list to any call
     if where := _first(arguments, ("workdir", "cwd", "workingdirectory")):
         intent.folder = folder = shell.resolve(folder, where)
     if call.asks_approval:
         intent.purpose = "ask"
     elif files := _patched_files(call, arguments, folder):
         _on_files(intent, call, "change", files)
-    elif command := _command(arguments):
+        intent.is_patch = True
+    elif command := command_of(arguments):
         line = shell.parse(command, folder)
         intent.purpose, intent.label, intent.files, intent.checks = "run", _abridged(command), line.files, line.checks
         intent.masked, intent.ends_in_search = line.masked, line.ends_in_search
     elif steps := _steps(arguments, verbs):
         intent.purpose, intent.steps = "plan", steps
+        intent.document = as_text(arguments.get("plan"))[: LONGEST_DOCUMENT + 1].encode(errors="replace").decode()
     elif re.search(r"\b(?:task|todo)\b", verbs) and (step := _task(arguments, verbs)):
         intent.purpose, intent.steps = "task", [step]
     elif re.search(r"\b(?:ask|user|human|confirm|approval)\b", verbs) and (question := _question(call, verbs)):
@@ -50,7 +56,19 @@ def intent_of(call: Call, folder: str) -> Intent:
     elif (paths := _paths(arguments)) and (effect := _effect(arguments, verbs)):
         files = {shell.resolve(folder, path): effect for path in paths}
         _on_files(intent, call, "read" if effect == "read" else "change", files)
+    intent.loads = documents.loaded_by(verbs, intent)
     return intent
+
+
+def plain_keys(arguments: Json) -> Json:
+    return {key.lower().replace("_", ""): value for key, value in arguments.items()}
+
+
+def checklist(text: str) -> list[PlanStep]:
+    """The steps of a to-do list in Markdown."""
+    boxes = _CHECKBOX.findall(text[:_LONGEST_LIST])[:MOST_STEPS] if "] " in text else []
+    steps = [PlanStep(_BOXES.get(mark, "in progress"), one_line(step, _LONGEST_STEP)) for mark, step in boxes]
+    return steps if len(steps) > 1 else []
 
 
 def _generic(call: Call, verbs: str) -> Intent:
@@ -82,7 +100,7 @@ def _patched_files(call: Call, arguments: Json, folder: str) -> dict[str, str]:
     return {shell.resolve(folder, path.strip()): _PATCH_EFFECTS.get(verb, "edited") for verb, path in found}
 
 
-def _command(arguments: Json) -> str:
+def command_of(arguments: Json) -> str:
     if commands := as_list(arguments.get("commands")):
         return "\n".join(map(str, commands))
     given = next(
@@ -106,9 +124,11 @@ def _steps(arguments: Json, verbs: str) -> list[PlanStep]:
     for key, value in arguments.items():
         if not re.search(r"plan|todo|task|step|checklist", f"{key} {verbs}"):
             continue
+        if key != "plan" and not _paths(arguments) and (boxes := checklist(as_text(value))):
+            return boxes
         entries = [as_object(entry) for entry in as_list(value)[:MOST_STEPS]]
         if entries and all(_first(entry, _STEP_TEXT) and _status(entry) for entry in entries):
-            return [PlanStep(_status(entry), one_line(_first(entry, _STEP_TEXT), 200)) for entry in entries]
+            return [PlanStep(_status(entry), one_line(_first(entry, _STEP_TEXT), _LONGEST_STEP)) for entry in entries]
     document = as_text(arguments.get("plan"))
     if "\n" not in document:
         return []  # a one-line "plan" is more likely a subscription than a plan of work
@@ -126,6 +146,8 @@ def _task(arguments: Json, verbs: str) -> PlanStep | None:
     if not _CHANGING.search(verbs):
         return None
     step = PlanStep(_status(arguments), one_line(_first(arguments, ("subject", "title", "content")), 200))
+    if step.text and (detail := as_text(arguments.get("description"))) and detail != step.text:
+        step = step._replace(text=one_line(f"{step.text}: {detail}", _LONGEST_STEP))
     return step if any(step) else None
 
 

@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from typing import NamedTuple
 
 from foldline.context.memory.intents import PATCHED_FILE
 from foldline.context.memory.outcomes import CallResult, ends
+from foldline.context.memory.recent import Message, Recent
 from foldline.context.memory.shell import resolve
 from foldline.context.memory.short_json import ID_KEY
-from foldline.context.memory.state import Intent, Name, State, one_line
+from foldline.context.memory.state import Intent, one_line
 from foldline.formats.calls import Call, leaves
 
 UNSPACED = "\u0e00-\u0eff\u3005\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # scripts that set no space around a name
@@ -36,15 +38,34 @@ _DEFINITION = re.compile(
     r"\b(?:def|class|func|fn|function|type|interface|struct|enum|trait) (?:\([^()\n]{0,80}\) )?(?!func\b)(\w{4,80})"
     r"(?= ?[(<{:=\[]| struct| interface| extends)"
 )
+_MEMBER = re.compile(r"\.?[^\W\d]\w*(?:\.[^\W\d]\w*)+")
+_FILE_NAME = re.compile(
+    r".*\.(?:[chmr]|cc|[ch]pp|cs|go|java|[cm]?[jt]sx?|kt|php|py|rb|rs|sh|sql|swift|vue|s?css|html|md|rst|txt|csv|pdf"
+    r"|docx?|xlsx?|png|jpe?g|svg|jsonl?|toml|xml|ya?ml|ini|cfg|conf|env|lock|log|mod|proto|tf|com|org|net|io|dev)"
+)
 _GREP_HIT = re.compile(r"([\w./@-]{1,200}\.\w{1,9}):")
 _SHORTEST, _LONGEST = 5, 200
 _SCANNED = 60_000
 _MOST_PER_TEXT, _MOST_VALUES = 800, 5_000
-_MOST_NAMES, _SLACK = 4_000, 1_000
 _WRITTEN, _SAID, _SEEN, _DEFINED, _DOUBTFUL = 4.0, 2.0, 1.0, 2.0, 0.6
 _HALF_LIFE = 100
 _AGE_POWER = 0.5
-_UNSEEN = Name(weight=0.0, last=0, used=False, home="", defined=False)
+_OWN, _QUALIFIED, _FOREIGN = 2.0, 0.5, 0.4
+_ENTRY_COST = 200  # characters
+
+
+class Name(NamedTuple):
+    """The score of one path, symbol or id in the name index."""
+
+    weight: float  # the sum of its mentions, with older ones counting less
+    last: int  # the clock at its latest mention
+    used: bool  # the model or the user wrote it, as opposed to a tool
+    home: str  # the file that a symbol belongs to
+    defined: bool  # it was seen being defined there
+    certain: bool  # it was an id, a path or a word of a command line
+
+
+_UNSEEN = Name(weight=0.0, last=0, used=False, home="", defined=False, certain=False)
 
 
 def find(text: str) -> Iterator[str]:
@@ -57,36 +78,86 @@ def find(text: str) -> Iterator[str]:
                 yield name
 
 
-def is_doubtful(name: Name) -> bool:
-    """It may be prose, and has come up only once."""
-    return name.weight < _SEEN
+class Names:
+    """The names in the newest items, with their scores. It reads about `characters` of text."""
+
+    def __init__(self, recent: Recent, characters: int) -> None:
+        self.folder, self.clock = recent.folder, 0
+        self.scores: dict[str, Name] = {}
+        newest = []
+        for entry in recent:
+            newest.append(entry)
+            text = entry.text if isinstance(entry, Message) else entry.outcome.text + entry.call.text
+            if (characters := characters - min(len(text), 2 * _SCANNED) - _ENTRY_COST) <= 0:
+                break
+        for entry in reversed(newest):
+            self.clock += 1
+            if isinstance(entry, Message):
+                self._note(entry.text, _SAID, "")
+            else:
+                self._note_call(entry.call, entry.intent)
+                self._note_result(entry.outcome, entry.intent)
+
+    def ranks(self) -> dict[str, float]:
+        """What each is worth. A dotted name of a library's, such as `buf.Reset`, is worth nothing."""
+        ranks = {}
+        for name, entry in self.scores.items():
+            weight = entry.weight / math.pow(self.clock - entry.last + 10, _AGE_POWER)
+            if entry.weight < _SEEN:  # it may be prose, and has come up only once
+                continue
+            if _MEMBER.fullmatch(name) and not _FILE_NAME.fullmatch(name) and not entry.certain:
+                if self.scores.get(name.rpartition(".")[2], _UNSEEN).defined:
+                    ranks[name] = weight * _QUALIFIED
+            elif entry.defined or entry.certain:
+                ranks[name] = weight * _OWN
+            else:
+                ranks[name] = weight * (1 if entry.used or not name.isidentifier() else _FOREIGN)
+        return ranks
+
+    def _note_call(self, call: Call, intent: Intent) -> None:
+        values = _values(call.arguments)
+        text = "\n".join(value for _, value in values)
+        # A path may hold spaces, or words that look like prose.
+        short = [value for _, value in values if len(value) <= _LONGEST]
+        whole = [value for value in short if intent.files and resolve(self.folder, value) in intent.files]
+        if intent.purpose in ("run", "search"):
+            whole += find(text[:_LONGEST].partition("\n")[0])
+        preamble, *sections = PATCHED_FILE.split(ends(text, _SCANNED))
+        self._note(preamble, _WRITTEN, _home(intent), [*_ids(values), *(one_line(path, _LONGEST) for path in whole)])
+        for path, section in zip(sections[1::3], sections[2::3], strict=True):
+            self._note(f"{path}\n{section}", _WRITTEN, resolve(self.folder, path.strip()))
+
+    def _note_result(self, outcome: CallResult, intent: Intent) -> None:
+        values = _values(outcome.data)
+        text = "\n".join(f"{key} {value}" for key, value in values) or outcome.text
+        self._note(text, _SEEN, _home(intent), _ids(values))
+
+    def _note(self, text: str, weight: float, home: str, certain: Iterable[str] = ()) -> None:
+        text = ends(text, _SCANNED)
+        defined = {match[1]: self._file_of(text, match.start()) or home for match in _DEFINITION.finditer(text)}
+        sure = dict.fromkeys(islice(certain, _MOST_PER_TEXT))
+        found = dict.fromkeys(islice(chain(sure, defined, find(text)), _MOST_PER_TEXT))
+        members = (name.rpartition(".")[2] for name in found if "." in name and _MEMBER.fullmatch(name))
+        for name in found | dict.fromkeys(member for member in members if _is_own_member(member, self.scores)):
+            gain = max(weight, _DEFINED) if name in defined else weight
+            if name not in sure and _MAY_BE_PROSE.fullmatch(name):
+                gain = _DOUBTFUL
+            old = self.scores.get(name, _UNSEEN)
+            faded = old.weight * 0.5 ** ((self.clock - old.last) / _HALF_LIFE)
+            place = defined.get(name) or old.home or home
+            facts = old.used or weight > _SEEN, place, old.defined or name in defined, old.certain or name in sure
+            self.scores[name] = Name(gain + faded, self.clock, *facts)
+
+    def _file_of(self, text: str, at: int) -> str:
+        """The file named at the start of the line, as search tools print it."""
+        start = max(at - 300, 0)
+        hit = _GREP_HIT.match(text, max(text.rfind("\n", start, at) + 1, start))
+        return resolve(self.folder, hit[1]) if hit else ""
 
 
-def rank(name: Name, clock: int) -> float:
-    return name.weight / math.pow(clock - name.last + 10, _AGE_POWER)
-
-
-def note_message(state: State, text: str) -> None:
-    _note(state, text, _SAID, "")
-
-
-def note_call(state: State, call: Call, intent: Intent) -> None:
-    values = _values(call.arguments)
-    text = "\n".join(value for _, value in values)
-    # A path may hold spaces, or words that look like prose.
-    whole = [value for _, value in values if len(value) <= _LONGEST and resolve(state.folder, value) in intent.files]
-    if intent.purpose in ("run", "search"):
-        whole += find(text[:_LONGEST].partition("\n")[0])
-    preamble, *sections = PATCHED_FILE.split(ends(text, _SCANNED))
-    _note(state, preamble, _WRITTEN, _home(intent), [*_ids(values), *(one_line(path, _LONGEST) for path in whole)])
-    for path, section in zip(sections[1::3], sections[2::3], strict=True):
-        _note(state, f"{path}\n{section}", _WRITTEN, resolve(state.folder, path.strip()))
-
-
-def note_result(state: State, outcome: CallResult, intent: Intent) -> None:
-    values = _values(outcome.data)
-    text = "\n".join(f"{key} {value}" for key, value in values) or outcome.text
-    _note(state, text, _SEEN, _home(intent), _ids(values))
+def _is_own_member(name: str, scores: dict[str, Name]) -> bool:
+    """A library's names are reached through it. The project's own are also defined, or stand alone."""
+    return name in scores or (len(name) >= _SHORTEST and "_" in name)
 
 
 def _is_specific(name: str) -> bool:
@@ -121,27 +192,3 @@ def _ids(values: Iterable[tuple[str, str]]) -> list[str]:
 
 def _home(intent: Intent) -> str:
     return next(iter(intent.files)) if len(intent.files) == 1 else ""
-
-
-def _note(state: State, text: str, weight: float, home: str, certain: Iterable[str] = ()) -> None:
-    text = ends(text, _SCANNED)
-    defined = {match[1]: _file_of(state, text, match.start()) or home for match in _DEFINITION.finditer(text)}
-    sure = dict.fromkeys(islice(certain, _MOST_PER_TEXT))
-    for name in dict.fromkeys(islice(chain(sure, defined, find(text)), _MOST_PER_TEXT)):
-        gain = max(weight, _DEFINED) if name in defined else weight
-        if name not in sure and _MAY_BE_PROSE.fullmatch(name):
-            gain = _DOUBTFUL
-        place = defined.get(name, "")
-        old = state.names.get(name, _UNSEEN)
-        faded = old.weight * 0.5 ** ((state.clock - old.last) / _HALF_LIFE)
-        used, is_defined = old.used or weight > _SEEN, old.defined or bool(place)
-        state.names[name] = Name(round(gain + faded, 2), state.clock, used, place or old.home or home, is_defined)
-    if len(state.names) > _MOST_NAMES + _SLACK:
-        state.names = dict(sorted(state.names.items(), key=lambda entry: -rank(entry[1], state.clock))[:_MOST_NAMES])
-
-
-def _file_of(state: State, text: str, at: int) -> str:
-    """The file named at the start of the line, as search tools print it."""
-    start = max(at - 300, 0)
-    hit = _GREP_HIT.match(text, max(text.rfind("\n", start, at) + 1, start))
-    return resolve(state.folder, hit[1]) if hit else ""

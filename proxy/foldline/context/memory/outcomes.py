@@ -137,7 +137,7 @@ def _read_edges(outcome: CallResult) -> None:
     body, _, last = text.rpartition("\n")
     places = [(first, rest), (last, body)]
     if mark:
-        places.insert(0, (text[max(mark.start() - _EDGE, 0) : mark.start()], text[mark.end() :]))
+        places.insert(0, (text[max(mark.start() - _EDGE, 0) : mark.start()], text[mark.end() + 1 :]))
     for status, output in places:
         if code := _EXIT.search(status[:_EDGE]):
             outcome.exit_code, outcome.text = int(code[1]), output

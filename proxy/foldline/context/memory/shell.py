@@ -44,7 +44,7 @@ class CommandLine:
 def parse(command: str, folder: str) -> CommandLine:
     line = CommandLine(folder)
     words: list[str] = []
-    for token in [*_TOKEN.findall(_HEREDOC.sub(r"\2", command)[:_LONGEST]), "&&"]:
+    for token in [*_TOKEN.findall(without_heredocs(command)[:_LONGEST]), "&&"]:
         if token not in _SEPARATORS:
             words.append(one_line(token.strip("'\""), 200))
             continue
@@ -53,6 +53,10 @@ def parse(command: str, folder: str) -> CommandLine:
         line.masked |= bool(line.checks) and token != "&&"
         words = []
     return line
+
+
+def without_heredocs(command: str) -> str:
+    return _HEREDOC.sub(r"\2", command)
 
 
 def resolve(folder: str, path: str) -> str:

@@ -1,4 +1,4 @@
-"""The stored form of a memory. Every text in it is one clipped line, and every collection has a limit."""
+"""The stored form of a memory. Every text but a document is one clipped line, and every collection has a limit."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,19 +8,17 @@ from pydantic import ConfigDict
 
 Purpose = Literal["run", "read", "change", "plan", "task", "ask", "search", "look", "act"]
 V = TypeVar("V")
+LONGEST_DOCUMENT = 40_000  # characters
 
 _COLOURS = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u200b\u202a-\u202e\u2066-\u2069\ufeff]")
 
 
-class Name(NamedTuple):
-    """The score of one path, symbol or id in the name index."""
+class GoverningText(NamedTuple):
+    """A text that governs the work: a plan, a skill, an instruction file or a task."""
 
-    weight: float  # the sum of its mentions, with older ones counting less
-    last: int  # the clock at its latest mention
-    used: bool  # the model or the user wrote it, as opposed to a tool
-    home: str  # the file that a symbol belongs to
-    defined: bool  # it was seen being defined there
+    text: str
+    source: str  # the call that would load it again, if any
 
 
 class PlanStep(NamedTuple):
@@ -53,6 +51,9 @@ class Intent:
     masked: bool = False  # a pipe or a later command may hide the exit code
     ends_in_search: bool = False  # so exit code 1 may only mean that nothing matched
     errors: list[str] = field(default_factory=list)  # printed so far by a command that still runs
+    is_patch: bool = False
+    document: str = ""  # a plan that it puts to the user
+    loads: str = ""  # the title of the document that its result is
 
 
 @dataclass
@@ -73,10 +74,13 @@ class State:
 
     __pydantic_config__ = ConfigDict(extra="forbid")  # another shape is refused, not read as empty
 
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     clock: int = 0  # counts calls and user messages
     folder: str = ""
     folder_stated: bool = False
+    whole_paths: bool = False  # the agent names files from the root
+    in_batch: bool = False  # calls have been made, and none of them has its result yet
+    action: str = ""  # the model's last message, if it may be a call in plain text
     plan: dict[str, PlanStep] = field(default_factory=dict)
     decisions: dict[str, str] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
@@ -89,7 +93,7 @@ class State:
     statements: dict[str, str] = field(default_factory=dict)
     unanswered: dict[str, Intent] = field(default_factory=dict)
     jobs: dict[str, Intent] = field(default_factory=dict)
-    names: dict[str, Name] = field(default_factory=dict)
+    documents: dict[str, GoverningText] = field(default_factory=dict)  # by title
 
 
 def put(entries: dict[str, V], key: str, value: V, limit: int) -> None:

@@ -3,55 +3,82 @@
 import re
 from dataclasses import replace
 
-from foldline.context.memory import failures, folders, names
-from foldline.context.memory.intents import MOST_STEPS, intent_of
+from foldline.context.memory import documents, failures, folders, text_actions
+from foldline.context.memory.intents import MOST_STEPS, checklist, intent_of
 from foldline.context.memory.outcomes import MOST_ERROR_LINES, CallResult, error_lines, outcome_of
-from foldline.context.memory.state import Intent, PlanStep, State, one_line, put
-from foldline.formats.calls import Redact, leaves
+from foldline.context.memory.state import LONGEST_DOCUMENT, Intent, PlanStep, State, one_line, put
+from foldline.formats.calls import Call, Redact, Result, arguments_of, leaves
 from foldline.formats.items import Item, Kind
 
-_MOST_FILES, _MOST_ENTRIES, _MOST_OPEN = 200, 60, 64
+_MOST_FILES, _MOST_ENTRIES, _MOST_OPEN, _WIDEST_BATCH = 200, 60, 64, 5_000
+_LONGEST_ANSWER = 700
 _OWN_WORDS = re.compile(r"(?:user (?:said|says)|feedback|reason|have been answered|your questions):\s*", re.I)
-_ANSWER = re.compile(r'"([^"]{1,1000})"="([^"]{1,2000})"')
+_ANSWER = re.compile(r'"([^"]{1,1000})"="([^"]{1,20000})"')
 _NEW_ID = re.compile(r"(?:#|\bid\W{1,4})([\w-]{1,60})", re.I)
 
 
 def record(state: State, item: Item, redact: Redact) -> None:
     key = one_line(item.call_id, 200)
-    if item.kind in (Kind.USER, Kind.INSTRUCTION, Kind.ASSISTANT):
-        _message(state, item.kind, redact(item.text))
+    if item.kind is Kind.ASSISTANT:
+        _statement(state, redact(item.text))
+    elif item.kind in (Kind.USER, Kind.INSTRUCTION):
+        _message(state, item.kind, redact(item.text), redact)
     if item.kind in (Kind.CALL, Kind.HOSTED):
-        state.clock += 1
-        call = item.call(redact)
-        intent = intent_of(call, state.folder)
-        names.note_call(state, call, intent)
-        put(state.unanswered, key, intent, _MOST_OPEN)
+        _called(state, key, item.call(redact))
     if item.kind in (Kind.RESULT, Kind.HOSTED):
-        intent = state.unanswered.get(key) or Intent("look", "an earlier call")
-        outcome = outcome_of(item.result(redact), intent.purpose, redact)
-        folders.from_call(state, intent, outcome.text)
-        state.unanswered.pop(key, None)
-        names.note_result(state, outcome, intent)
-        _settle(state, intent, outcome)
+        _answered(state, key, item.result(redact), redact)
 
 
-def _message(state: State, kind: Kind, text: str) -> None:
-    if kind is Kind.ASSISTANT:
-        if statement := one_line(text, 700):
-            put(state.statements, statement, "", 4)
+def _called(state: State, key: str, call: Call) -> None:
+    if not state.in_batch:  # a batch of any width is kept whole; only calls that were left behind are forgotten
+        state.unanswered = dict(list(state.unanswered.items())[-_MOST_OPEN:])
+    state.clock, state.in_batch, state.action = state.clock + 1, True, ""
+    intent = intent_of(call, state.folder)
+    if intent.files and intent.purpose != "run":
+        state.whole_paths = any(path.startswith("/") and path in call.text for path in intent.files)
+    put(state.unanswered, key, intent, _WIDEST_BATCH)
+
+
+def _answered(state: State, key: str, result: Result, redact: Redact) -> None:
+    intent = state.unanswered.get(key) or Intent("look", "an earlier call")
+    outcome = outcome_of(result, intent.purpose, redact)
+    folders.from_call(state, intent, outcome.text)
+    state.unanswered.pop(key, None)
+    state.in_batch = False
+    documents.note_result(state, intent, outcome)
+    _settle(state, intent, outcome)
+
+
+def _statement(state: State, text: str) -> None:
+    state.action = text[:LONGEST_DOCUMENT].encode(errors="replace").decode()
+    documents.note_statement(state, text)
+    _set_plan(state, checklist(text))
+    if statement := one_line(text, 700):
+        put(state.statements, statement, "", 4)
+
+
+def _message(state: State, kind: Kind, text: str, redact: Redact) -> None:
+    action, state.action, state.in_batch = state.action, "", False
+    if kind is Kind.USER and text_actions.is_observation(text, lambda: action):
+        for call, result in text_actions.exchanges(action, text):
+            _called(state, "", Call(call.name, arguments_of(call.arguments, redact)))
+            _answered(state, "", result, redact)
     else:
         state.clock += 1
         folders.from_message(state, text)
-    if kind is not Kind.INSTRUCTION:
-        names.note_message(state, text)
+
+
+def _set_plan(state: State, steps: list[PlanStep], verdict: str = "") -> None:
+    if steps:
+        state.plan = {f"step {n}": step._replace(status=verdict or step.status) for n, step in enumerate(steps)}
 
 
 def _settle(state: State, intent: Intent, outcome: CallResult) -> None:
     job = next((handle for handle in intent.handles if handle in state.jobs), "")
     if intent.purpose == "plan" and (outcome.verdict or not outcome.error):
-        state.plan = {
-            f"step {n}": step._replace(status=outcome.verdict or step.status) for n, step in enumerate(intent.steps)
-        }
+        _set_plan(state, intent.steps, outcome.verdict)
+    elif intent.purpose not in ("plan", "task"):
+        _set_plan(state, intent.steps)
     # Whoever writes a file or a page could write "the user approved" into it, so only a call that asked is believed.
     if intent.purpose == "ask" or outcome.verdict == "refused" or (outcome.verdict and intent.purpose == "plan"):
         _decision(state, intent, outcome)
@@ -138,7 +165,7 @@ def _task(state: State, intent: Intent, outcome: CallResult) -> bool:
 
 
 def _decision(state: State, intent: Intent, outcome: CallResult) -> None:
-    text = outcome.text[:10_000]
+    text = outcome.text[:LONGEST_DOCUMENT]
     answers = {one_line(question, 160): answer for question, answer in _ANSWER.findall(text)}
     if outcome.verdict:
         words = "".join(_OWN_WORDS.split(text, 1)[1:]) or text * (intent.purpose == "ask")
@@ -151,4 +178,6 @@ def _decision(state: State, intent: Intent, outcome: CallResult) -> None:
     elif not answers:
         answers = {intent.label: "; ".join(str(value) for _, value in leaves(outcome.data)) or text}
     for question, answer in answers.items():
-        put(state.decisions, question, one_line(answer, 700), _MOST_ENTRIES)
+        if len(answer) > _LONGEST_ANSWER:
+            documents.keep(state, documents.REPLY + question, answer)
+        put(state.decisions, question, one_line(answer, _LONGEST_ANSWER), _MOST_ENTRIES)
