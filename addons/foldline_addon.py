@@ -1,6 +1,6 @@
 """Foldline for people who already run mitmproxy. See docs/intercept.md.
 
-mitmdump -s addons/foldline_addon.py --set foldline_upstream=https://api.openai.com/v1
+mitmdump -s addons/foldline_addon.py
 """
 
 from foldline.server.intercept.script import Foldline

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from pathlib import Path
 
 import aiohttp
 import openai
@@ -13,6 +14,7 @@ from tests.support.programs import need
 from tests.support.proxies import clean_environment, end, eventually, run_program
 
 WINDOW, MODEL, LONGEST_ANSWER = 2048, "small", 40
+END_OF_TURN = 2  # in SmolLM2
 pytestmark = [pytest.mark.opt_in("FOLDLINE_TEST_GGUF"), pytest.mark.timeout(3600)]
 
 
@@ -27,10 +29,10 @@ async def start(stack, folder, command, **environment):
     return f"http://{address[1]}"
 
 
-async def llama_cpp(stack, folder, gguf):
+async def llama_cpp(stack, folder, gguf, *options):
     command = [need("llama-server", "conda-forge's llama.cpp"), "--model", gguf, "--alias", MODEL, "--offline"]
     command += f"--ctx-size {WINDOW} -n {LONGEST_ANSWER} --parallel 1 --threads 1 --host 127.0.0.1 --port 0".split()
-    origin = await start(stack, folder, command)
+    origin = await start(stack, folder, [*command, *options])
     async with aiohttp.ClientSession() as session:
         while (await session.get(f"{origin}/health")).status != 200:  # noqa: ASYNC110
             await asyncio.sleep(0.2)
@@ -60,9 +62,35 @@ async def test_five_windows_of_conversation_with_a_discovered_limit(server, stac
             assert response.usage.output_tokens
             history += [item.model_dump(exclude_none=True) for item in response.output]
             sizes.append(response.usage.input_tokens)
-    events = await errand.events(foldline)
+    check(sizes, await errand.events(foldline))
+
+
+def check(sizes, events):
     print(f"input tokens by step: {sizes}", *events, sep="\n")
     assert max(sizes) < WINDOW
     assert len(events) >= 4
     assert "summary" in {event.implementation for event in events}
     assert not any("overflow" in event.reason for event in events), "the window was to be discovered, not hit"
+
+
+async def test_five_windows_of_chat_under_a_template_that_demands_alternating_roles(stack, proxy, errand, tmp_path):
+    template = Path(__file__).with_name("alternating.jinja")
+    # So small a model rambles, and a summary that is cut off is discarded. The bias makes it end its turn sooner.
+    options = ["--chat-template-file", str(template), "-n", "200", "--seed", "1", "--logit-bias", f"{END_OF_TURN}+4"]
+    origin = await llama_cpp(stack, tmp_path, os.environ["FOLDLINE_TEST_GGUF"], *options)
+    foldline = await proxy(window=None, upstream=f"{origin}/v1")
+    messages, sizes = [{"role": "system", "content": "Answer briefly."}], []
+    async with openai.AsyncOpenAI(base_url=foldline.url, api_key="none", max_retries=0) as client:
+        with pytest.raises(openai.APIStatusError, match="roles must alternate"):
+            twice = [{"role": "user", "content": "Hello."}] * 2
+            await client.with_options(base_url=f"{origin}/v1").chat.completions.create(model=MODEL, messages=twice)
+        while items.input_tokens({"input": messages}) < 5 * WINDOW:
+            note = f"Note {len(sizes)}:\n{items.filler(300, len(sizes))}\nHave you read it?"
+            messages.append({"role": "user", "content": note})
+            answer = await client.chat.completions.create(model=MODEL, messages=messages, max_tokens=4)
+            assert answer.usage.completion_tokens
+            messages.append({"role": "assistant", "content": answer.choices[0].message.content})
+            sizes.append(answer.usage.prompt_tokens)
+    check(sizes, await errand.events(foldline))
+    refusals = (tmp_path / "server.log").read_text().count("got exception")
+    assert refusals == 1, "only the probe may be refused, and none of Foldline's own calls"

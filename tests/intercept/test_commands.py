@@ -12,8 +12,10 @@ from pathlib import Path
 import aiohttp
 import pytest
 
+from tests.clients import agents
 from tests.support import guard, items
 from tests.support.agent import TASK
+from tests.support.programs import need
 from tests.support.proxies import FOLDLINE, clean_environment, eventually, run_foldline, run_program
 
 pytest.importorskip("mitmproxy")
@@ -55,6 +57,11 @@ async def started(output, ready, *command, env, guarded=True):
         await process.wait()
 
 
+def exported(output):
+    lines = [shlex.split(line)[1] for line in output.read_text().splitlines() if line.startswith("export ")]
+    return dict(line.split("=", 1) for line in lines)
+
+
 async def behind(agent, secure, proxy, certificate, transport):
     client = await agent(secure.url, transport)
     await client.session.close()
@@ -82,8 +89,7 @@ async def test_intercept_prints_its_variables_and_lets_a_stream_finish(secure, e
 
     command = (FOLDLINE, "intercept", "--upstream", secure.url, "--port", 0)
     async with started(output, "# Metrics", *command, env=env) as process:
-        exported = [shlex.split(line)[1] for line in output.read_text().splitlines() if line.startswith("export ")]
-        variables = dict(line.split("=", 1) for line in exported)
+        variables = exported(output)
         client = await behind(agent, secure, variables["HTTPS_PROXY"], variables["NODE_EXTRA_CA_CERTS"], "history")
         secure.queue(slowly)
         step = asyncio.create_task(client.step())
@@ -139,3 +145,31 @@ async def test_mitmdump_does_not_start_with_a_bad_policy(secure, env, tmp_path):
     assert finished.code == 1
     assert re.search(r"foldline: .*missing\.toml", finished.stdout + finished.stderr)
     assert "Traceback" not in finished.stdout + finished.stderr
+
+
+async def test_two_providers_are_compacted_in_all_three_formats(secure, upstream, env, tmp_path, agent):
+    output, upstream.window = tmp_path / "output", 4000
+    bases = ("--upstream", upstream.url, "--anthropic-upstream", secure.origin)
+    async with started(output, "# Metrics", FOLDLINE, "intercept", *bases, "--window", 4000, "--port", 0, env=env):
+        variables = exported(output)
+        for fake, transport in ((upstream, "history"), (upstream, "chat"), (secure, "messages")):
+            client = await behind(agent, fake, variables["HTTPS_PROXY"], variables["NODE_EXTRA_CA_CERTS"], transport)
+            client.key = f"sk-{transport}"
+            await client.grow(20)
+    for fake, keys in ((upstream, {"sk-history", "sk-chat"}), (secure, {"sk-messages"})):
+        assert (len(fake.turns), fake.refusals, {call.key for call in fake.requests}) == (20 * len(keys), [], keys)
+        assert all(TASK in turn.text for turn in fake.turns)
+
+
+async def test_claude_code_runs_past_the_window_on_its_own_url(secure, env, tmp_path):
+    real, program = agents.IN_CI["claude"], need("claude", "see docs/recipes.md")
+    secure.window = 24_000
+    (tmp_path / "part-0.txt").write_text(items.filler(2000, 0))
+    secure.queue(*(real.read(0) for _ in range(9)))
+    secure.script = lambda call: agents.ANSWER
+    own = agents.environment(env["HOME"], secure) | {name: env[name] for name in ("FOLDLINE_STORE", "SSL_CERT_FILE")}
+    command = ("--intercept", "--window", secure.window, "--", program, *real.arguments(secure))
+    finished = await run_foldline("run", *command, env=own, cwd=tmp_path)
+    assert (finished.code, finished.stdout.strip()) == (0, agents.ANSWER), finished.stderr
+    assert re.search(r"foldline: 10 requests, .*; [1-9] compactions?, ", finished.stderr)
+    assert secure.refusals == []

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from foldline.server.intercept.routes import ApiBase, is_own_proxy, routes_of
+from foldline.server.intercept.routes import ApiBase, bases_for, is_own_proxy, routes_of
 
 ROUTE = ApiBase.of("https://API.example.test/openai/v1/?api-version=1")
 
@@ -50,3 +50,17 @@ def test_the_proxy_knows_its_own_address():
     assert is_own_proxy("http://localhost:8485", [8485])
     assert is_own_proxy("127.0.0.1:8485", [8485])
     assert not any(is_own_proxy(other, [8485]) for other in (None, "http://127.0.0.1:3128", "http://a.test:8485", ":x"))
+
+
+@pytest.mark.parametrize(
+    ("upstreams", "anthropic", "hosts"),
+    [
+        ([], None, ["api.openai.com", "api.anthropic.com"]),
+        (["https://a.test/v1"], None, ["a.test"]),
+        ([], "https://b.test", ["api.openai.com", "b.test"]),
+    ],
+)
+def test_both_providers_are_covered_unless_others_are_named(upstreams, anthropic, hosts):
+    routes = routes_of(bases_for(upstreams, anthropic))
+    assert [route.host for route in routes] == hosts
+    assert {route.own_target("/v1/messages?beta=true") for route in routes} == {"/v1/messages?beta=true"}

@@ -32,6 +32,7 @@ def intercept(
             help="An API's base URL. Only its host is decrypted. Repeat for more.",
         ),
     ] = None,
+    anthropic_upstream: serve.AnthropicOption = None,
     port: serve.PortOption = 8485,
     window: serve.WindowOption = None,
     store: StoreOption = None,
@@ -47,7 +48,7 @@ def intercept(
     from foldline import logs
     from foldline.server import process
     from foldline.server.app import Options
-    from foldline.server.intercept.routes import DEFAULT_BASES
+    from foldline.server.intercept.routes import bases_for
 
     logs.configure(log_level)
     options = Options(
@@ -61,7 +62,7 @@ def intercept(
         grace=grace,
     )
     process.allow_many_files()
-    process.run(_intercept(options, upstream or DEFAULT_BASES))
+    process.run(_intercept(options, bases_for(upstream or [], anthropic_upstream)))
 
 
 async def _intercept(options: "Options", upstreams: list[str]) -> None:

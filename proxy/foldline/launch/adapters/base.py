@@ -60,9 +60,15 @@ class Adapter:
         return self.invocation.upstream or checked(own, source) or self.inherited(OPENAI_URL, OPENAI_ALIAS) or OPENAI
 
     def anthropic(self, own: str = "", source: str = "") -> str:
+        """`--upstream` has no say: a command that uses both providers would send it the other's key."""
         url = checked(self.invocation.anthropic_upstream or "", "--anthropic-upstream")
         url = url or checked(own, source) or self.inherited(ANTHROPIC_URL)
-        return anthropic_base(url) if url else self.invocation.upstream or ANTHROPIC
+        return anthropic_base(url or ANTHROPIC)
+
+    def only_anthropic(self, own: str = "", source: str = "") -> str:
+        """For a command that speaks nothing but Messages, `--upstream` can mean nothing else."""
+        run = self.invocation
+        return run.upstream if run.upstream and not run.anthropic_upstream else self.anthropic(own, source)
 
     def inherited(self, *names: str) -> str:
         return next((url for name in names if (url := checked(settings.text(dict(self.variables), name), name))), "")
@@ -77,6 +83,6 @@ def checked(url: str, source: str) -> str:
     return url
 
 
-def unconfirmed(path: Path, option: str) -> ConfigError:
+def unconfirmed(source: Path | str, option: str) -> ConfigError:
     """For a URL in a project's files: its agent may ask whether to trust them, and Foldline can't."""
-    return ConfigError(f"{path} names a base URL; if your key may go there, pass that URL as {option}")
+    return ConfigError(f"{source} names a base URL; if your key may go there, pass that URL as {option}")

@@ -19,14 +19,10 @@ class Claude(Adapter):
 
     def upstreams(self) -> dict[str, str]:
         run = self.invocation
-        if run.anthropic_upstream:
-            return {ANTHROPIC_URL: self.anthropic()}
-        if run.upstream:
-            return {ANTHROPIC_URL: run.upstream}
         source, url = next(iter(self._urls.items()), ("", ""))
-        if isinstance(source, Path) and source != self._user_file:
+        if isinstance(source, Path) and source != self._user_file and not (run.upstream or run.anthropic_upstream):
             raise unconfirmed(source, "--anthropic-upstream")
-        return {ANTHROPIC_URL: self.anthropic(url, f"{ANTHROPIC_URL} in {source}")}
+        return {ANTHROPIC_URL: self.only_anthropic(url, f"{ANTHROPIC_URL} in {source}")}
 
     def pointed_at(self, origins: Mapping[str, str], scratch: Path) -> Launch:
         if not self._urls:

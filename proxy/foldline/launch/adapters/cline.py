@@ -27,7 +27,7 @@ class Cline(Adapter):
 
     def upstreams(self) -> dict[str, str]:
         own = settings.text(self._document, "providers", self._name, "settings", "baseUrl")
-        choose = self.anthropic if self._name == "anthropic" else self.openai
+        choose = self.only_anthropic if self._name == "anthropic" else self.openai
         return {self._name: choose(own, f"the baseUrl in {self._path}")}
 
     def pointed_at(self, origins: Mapping[str, str], scratch: Path) -> Launch:

@@ -64,11 +64,15 @@ class Qwen(Adapter):
         run = self.invocation
         home = run.path("QWEN_HOME", run.home / ".qwen")
         found = self._urls_in(home / ".env", run.home / ".env", config=home / "settings.json")
+        options = {
+            OPENAI_URL: ("--upstream", run.upstream or run.option(self._OPTION)),
+            ANTHROPIC_URL: ("--anthropic-upstream", run.anthropic_upstream),
+        }
         for folder in [folder for folder in run.folders if folder != run.home.resolve()]:
             urls = self._urls_in(folder / ".qwen/.env", folder / ".env", config=folder / ".qwen/settings.json")
-            for name, option in ((OPENAI_URL, run.option(self._OPTION)), (ANTHROPIC_URL, run.anthropic_upstream)):
-                if urls.get(name) and not (option or run.upstream or run.environment.get(name)):
-                    raise unconfirmed(folder, "--upstream")
+            for name, (option, given) in options.items():
+                if urls.get(name) and not (given or run.environment.get(name)):
+                    raise unconfirmed(f"a .env or settings file in {folder}", option)
         return {**found, **run.environment}
 
     def upstreams(self) -> dict[str, str]:

@@ -10,9 +10,8 @@ from urllib.parse import unquote
 from yarl import URL
 
 from foldline.upstream.client import parse_base
-from foldline.upstream.router import ANTHROPIC, OPENAI
+from foldline.upstream.router import ANTHROPIC, OPENAI, anthropic_base
 
-DEFAULT_BASES = [OPENAI, ANTHROPIC]
 _SEPARATOR = re.compile(r"(/|\\|%2f|%5c)", re.IGNORECASE)
 
 
@@ -55,6 +54,13 @@ class ApiBase:
             return None
         rest = "".join(pieces[names[depth][0] :]) if names[depth:] else ""
         return f"/v1/{rest}{mark}{query}"
+
+
+def bases_for(upstreams: list[str], anthropic: str | None = None) -> list[str]:
+    """The same defaults as `serve` has: both providers, unless an upstream is named."""
+    if anthropic:
+        return [*(upstreams or [OPENAI]), anthropic_base(anthropic)]
+    return upstreams or [OPENAI, ANTHROPIC]
 
 
 def routes_of(upstreams: list[str]) -> list[ApiBase]:

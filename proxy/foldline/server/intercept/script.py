@@ -17,7 +17,7 @@ from foldline.errors import ConfigError
 from foldline.server import process
 from foldline.server.app import Options
 from foldline.server.intercept.addon import Redirect
-from foldline.server.intercept.routes import DEFAULT_BASES, routes_of
+from foldline.server.intercept.routes import bases_for, routes_of
 
 
 class Foldline(Redirect):
@@ -29,7 +29,7 @@ class Foldline(Redirect):
         self._thread: Thread | None = None
 
     def load(self, loader: addonmanager.Loader) -> None:
-        loader.add_option("foldline_upstream", Sequence[str], DEFAULT_BASES, "An API's base URL. Repeat for more.")
+        loader.add_option("foldline_upstream", Sequence[str], bases_for([]), "An API's base URL. Repeat for more.")
         loader.add_option("foldline_window", int, 0, "The most input tokens that the upstream accepts. 0 discovers it.")
         loader.add_option("foldline_store", str, "", "A SQLite file or a postgresql:// URL.")
         loader.add_option("foldline_policy", str, Options.policy, "A preset or a TOML file.")
@@ -45,7 +45,7 @@ class Foldline(Redirect):
         given = ctx.options
         if given.foldline_window and given.foldline_window < 256:
             raise ConfigError("foldline_window must be 256 or more")
-        self.routes = routes_of(given.foldline_upstream or DEFAULT_BASES)
+        self.routes = routes_of(bases_for(given.foldline_upstream))
         hosts = dict.fromkeys([*given.allow_hosts, *(route.pattern for route in self.routes)])
         given.update(**self.settings | {"allow_hosts": list(hosts)})
         options = Options(
