@@ -125,7 +125,7 @@ class _Texts:
 
     def take(self, item: Item) -> str:
         if item.kind in _MESSAGES:
-            own = user_messages.sort_messages([item], ()).typed or [item]
+            own = user_messages.sort_messages([item], ()).of(user_messages.Voice.USER) or [item]
             texts = [part_text(part) for piece in own for part in piece.parts()]
         else:
             texts = [item.text] if item.kind is Kind.RESULT else []
