@@ -202,14 +202,12 @@ async def test_a_clock_in_the_system_prompt_is_fresh_and_costs_no_summary(start,
 @pytest.mark.parametrize(
     "other",
     [
-        {"key": "sk-other"},
         {"headers": {"openai-organization": "org-2"}},
         {"headers": {"openai-project": "proj-2"}},
-        {"headers": {"api-key": "azure-2"}},
         {"user": "bob"},
         {"safety_identifier": "bob"},
     ],
-    ids=["key", "organisation", "project", "api_key", "user", "safety_identifier"],
+    ids=["organisation", "project", "user", "safety_identifier"],
 )
 async def test_tenants_never_share_a_checkpoint(start, upstream, branch, other):
     upstream.summarise = lambda call: f"Summary number {len(upstream.summaries)}."
@@ -260,10 +258,11 @@ def slide(history, step):
 async def test_a_client_that_edits_old_history_does_not_buy_a_summary_each_step(start, upstream, edit, policy):
     _, client = await start(policy=policy)
     await client.send(*items.history(10, STEP))
+    opening = len(upstream.summaries)
     for step in range(12):
         edit(client.history, step)
         await client.step(STEP)
-    assert len(upstream.summaries) <= 3
+    assert len(upstream.summaries) - opening <= 2
     assert not upstream.refusals
 
 

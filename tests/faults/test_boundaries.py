@@ -66,7 +66,6 @@ async def test_a_made_up_compaction_item_is_refused(upstream, proxy, agent):
 
 
 OTHERS = {
-    "key": {"key": "sk-other"},
     "organisation": {"headers": {"openai-organization": "org-other"}},
     "project": {"headers": {"openai-project": "proj-other"}},
     "user": {"user": "other"},

@@ -3,12 +3,14 @@
     digests[i] = H(digests[i - 1], fingerprint of item i), starting from H(account)
 
 Reasoning and the leading instructions stay out of the chain: clients drop the first and put clocks in the second.
+A history that the client has tidied, or sends under a new credential, is *restated* with the digests that it had.
 A history never changes once made, so requests and threads share it freely.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
+from types import MappingProxyType
 
 from foldline.formats.items import Item, Kind
 from foldline.formats.protocols import Format
@@ -23,7 +25,11 @@ def digest(*parts: bytes) -> bytes:
 class History:
     """The items that a client holds, in one format. Its leading instructions are its *preamble*."""
 
+    is_restated = False
+    also: Mapping[bytes, int] = MappingProxyType({})  # the digests of items that have gone, and where they stood
+
     def __init__(self, account: str, format: Format) -> None:
+        self.account = account  # the one that its conversation began under
         self.format, self.seed = format, digest(account.encode(), format.digest_salt)
         self.preamble: list[Item] = []
         self.items: list[Item] = []
@@ -53,10 +59,13 @@ class History:
         try:
             return self.digests.index(wanted) + 1
         except ValueError:
-            return None
+            return self.also.get(wanted)
 
     def newest_first(self, after: int = 0) -> list[bytes]:
-        return self.digests[after:][::-1]
+        if not self.also:
+            return self.digests[after:][::-1]
+        placed = [*zip(self.also.values(), self.also, strict=True), *enumerate(self.digests, 1)]
+        return [each for position, each in sorted(placed, reverse=True) if position > after]
 
     def head_after(self, items: Iterable[Item]) -> bytes:
         """The head that `items` would give it."""
@@ -81,9 +90,16 @@ class History:
 
     def emptied(self) -> "History":
         """A history of the same account with no items."""
-        empty = History("", self.format)
-        empty.seed = self.seed
-        return empty
+        return History(self.account, self.format)
+
+    def restated(self, account: str, digests: list[bytes], also: Mapping[bytes, int]) -> "History":
+        """The same items under `account`, with these digests for the first of them."""
+        other = self._copy()
+        other.account, other.seed = account, History(account, self.format).seed
+        other.digests, other.also, other.is_restated = digests.copy(), also, True
+        head = other.digest_at(len(digests))
+        other.digests += [head := _advanced(head, item) for item in self.items[len(digests) :]]
+        return other
 
     def with_preamble(self, preamble: list[Item]) -> "History":
         other = self._copy()

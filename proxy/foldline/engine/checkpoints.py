@@ -97,12 +97,16 @@ def _stored(store: Store, request: Request) -> tuple[list[LoadedCheckpoint], dic
     """The latest checkpoint and, if this model can't read it, the latest that it can; and the hidden calls since."""
     history, digests = request.history, request.history.newest_first()
     if not (latest := store.find_checkpoint(request.tenant, digests, None)):
-        return [], {}
+        return [], _hidden_calls(store, request, 0) if request.conversation.record.archives else {}
     records, loaded = [latest], []
     if not _is_readable(latest, request):
         records += filter(None, [store.find_checkpoint(request.tenant, digests, request.compaction_family)])
     for record in records:
         with suppress(ValueError):  # another version's is made again from the raw history
             loaded.append(LoadedCheckpoint.of(record, history))
-    splices = store.splices(request.tenant, history.newest_first(history.position(records[-1].fold) or 0))
-    return loaded, {splice.digest: HiddenCalls.load(splice.exchange, history.format) for splice in splices}
+    return loaded, _hidden_calls(store, request, history.position(records[-1].fold) or 0)
+
+
+def _hidden_calls(store: Store, request: Request, after: int) -> dict[bytes, HiddenCalls]:
+    splices = store.splices(request.tenant, request.history.newest_first(after))
+    return {splice.digest: HiddenCalls.load(splice.exchange, request.format) for splice in splices}

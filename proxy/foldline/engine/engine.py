@@ -15,9 +15,11 @@ from foldline.compaction.hooks.verdicts import Hooks
 from foldline.compaction.install import Installer
 from foldline.compaction.jobs import Jobs
 from foldline.context.body_cache import BodyCache
+from foldline.context.decision import Decision, Need
 from foldline.engine import shadow
 from foldline.engine.checkpoints import Checkpoints
 from foldline.engine.deferred import Deferred
+from foldline.engine.finder import Finder
 from foldline.engine.forward import Forwarding, answer_headers
 from foldline.engine.maintenance import Maintenance
 from foldline.engine.orders import Orders
@@ -31,9 +33,11 @@ from foldline.errors import ApiError, UnreadableError
 from foldline.formats.protocols import Format
 from foldline.policy import PolicySource
 from foldline.state.accounts import Accounts
+from foldline.state.continuity import Continuity
 from foldline.state.conversations import Conversations
 from foldline.state.limits import Limits
 from foldline.state.request import Request
+from foldline.state.sessions import IGNORES_USAGE, Sessions
 from foldline.store import Store
 from foldline.store.async_store import AsyncStore
 from foldline.upstream.caller import Caller
@@ -52,7 +56,9 @@ class Engine:
         self._windows = windows = StatedWindows(window)
         self._deferred = deferred = Deferred()
         bodies, conversations = BodyCache(cache_bytes // 2), Conversations(records, cache_bytes // 8)
-        self.resolver = Resolver(policies, accounts, bodies, conversations, windows, limits, records)
+        continuity = Continuity(records, cache_bytes // 16)
+        finder = Finder(accounts, conversations, continuity, Sessions(records), records)
+        self.resolver = Resolver(policies, accounts, bodies, finder, windows, limits, records)
         self._checkpoints, self._quotas, self.orders = Checkpoints(records, limits), Quotas(records), Orders(records)
 
         self._hooks = hooks = Hooks(records, accounts, limits)
@@ -61,9 +67,9 @@ class Engine:
         self.compactor = Compactor(jobs, fallback, Installer(hooks, records, accounts, limits), hooks, records, limits)
 
         self.recorder = Recorder(records, accounts, bodies, conversations, limits, deferred)
-        self.forwarding = partial(Forwarding, Retrier(self.compactor, limits), self.recorder, limits, deferred)
+        self.forwarding = partial(Forwarding, Retrier(self.compactor, limits), self.recorder, limits, deferred, records)
         self.maintenance = Maintenance(records, policies, self.orders, conversations, deferred)
-        self.maintenance.on_clear += [bodies.clear, jobs.clear]
+        self.maintenance.on_clear += [bodies.clear, continuity.clear, jobs.clear]
 
     async def respond(self, incoming: Incoming, sink: Sink) -> None:
         """Answers one request. Raises UnreadableError if it can only be passed on as it is."""
@@ -95,12 +101,12 @@ class Engine:
         prompt = entry.prompt = await self._checkpoints.prompt_for(
             request, threshold, is_counted=source.loaded.is_counted
         )
-        await self._quotas.check(request.settings.quota, request.identity, request.conversation.record.root)
+        await self._quotas.check(request.settings.quota, request.spender, request.conversation.record.root)
         if source.compact_for_client:
             entry.status = await source.compact_for_client(prompt.exact(), sink)
             return
         decision = self.compactor.decide(prompt, order=await self.orders.take(prompt))
-        prompt = await self.compactor.compact(prompt, decision)
+        prompt = await self.compactor.compact(prompt, None if _is_premature(request, decision) else decision)
         await self.forwarding(prompt, source, sink, entry).run()
 
     async def _answer_in_shadow(self, request: Request, source: HistorySource, sink: Sink, entry: LogEntry) -> None:
@@ -130,6 +136,14 @@ class Engine:
         await self._jobs.close()
         await self.store.close()
         await self._hooks.session.close()
+
+
+def _is_premature(request: Request, decision: Decision | None) -> bool:
+    """No work is begun that would outlive an unproven credential, or that the client is likely to throw away."""
+    if decision is None or decision.need is Need.NOW:
+        return False
+    is_wasted = decision.need is Need.PREPARE and request.conversation.record.client_limit == IGNORES_USAGE
+    return request.is_on_trial or is_wasted
 
 
 async def refuse(sink: Sink, format: Format, error: ApiError, headers: dict[str, str] | None = None) -> None:

@@ -24,6 +24,7 @@ from foldline.formats.items import Kind
 from foldline.formats.outcome import Outcome
 from foldline.state.limits import Limits
 from foldline.state.prompt import Prompt
+from foldline.store.async_store import AsyncStore
 from foldline.upstream.headers import Headers
 
 _MOST_RESENDS = 8
@@ -31,6 +32,8 @@ _MOST_RESENDS = 8
 
 def answer_headers(prompt: Prompt) -> dict[str, str]:
     request, checkpoint = prompt.request, prompt.view.checkpoint_id
+    if request.is_on_trial and not request.conversation.head:
+        return {}
     headers = {"x-foldline-conversation": request.conversation.record.id, "x-foldline-window": checkpoint or "0"}
     return headers | clients.REASONING_COUNTED if checkpoint and clients.is_codex(request.caller.seen) else headers
 
@@ -44,6 +47,7 @@ class Forwarding:
         recorder: Recorder,
         limits: Limits,
         deferred: Deferred,
+        store: AsyncStore,
         prompt: Prompt,
         source: HistorySource,
         sink: Sink,
@@ -52,7 +56,7 @@ class Forwarding:
         self._retrier, self._recorder, self._limits, self._deferred = retrier, recorder, limits, deferred
         self.prompt, self._source, self._sink, self._entry = prompt, source, sink, entry
         source.begin(hold=prompt.request.can_compact and not source.loaded.may_detach)
-        self._reply, self._recalls = source.reply, RecallRounds(prompt.request.settings.recall_rounds)
+        self._reply, self._recalls = source.reply, RecallRounds(prompt.request.settings.recall_rounds, store)
         self._answer: Answer | None = None
         self._unsent = b""  # frames that came with the final event, and go out with it
         self._resends = 0

@@ -21,7 +21,8 @@ class Orders:
         action = "" if request.settings.locks("manual") else request.caller.seen.get(MANUAL_HEADER, "").strip().lower()
         if action not in ("", "now", "reset"):
             raise ApiError(400, "invalid_header", f"The header {MANUAL_HEADER} must be 'now' or 'reset'.")
-        if self.waiting and request.can_compact and (order := self.waiting.pop(request.conversation.record.id, None)):
+        may_take = self.waiting and request.can_compact and not request.is_on_trial
+        if may_take and (order := self.waiting.pop(request.conversation.record.id, None)):
             action = order.action if await self._store.change(self._store.sync.take_order, order.id) else action
         if checkpoint and (checkpoint.record.trigger, checkpoint.record.anchor) == ("manual", request.history.head):
             return "" if action in ("now", checkpoint.record.implementation) else action  # a retry of the same request

@@ -8,9 +8,11 @@ from foldline import metrics
 from foldline.context import recall
 from foldline.context.budgets import TokenBudget
 from foldline.context.hidden_calls import HiddenCalls
+from foldline.engine import reach
 from foldline.formats.items import Item, Kind, total_tokens
 from foldline.formats.outcome import Outcome
 from foldline.state.prompt import Prompt
+from foldline.store.async_store import AsyncStore
 
 _LARGEST_RESULT, _SMALLEST_RESULT = 4_000, 150
 _SHARE = 0.08  # of the window, for one round's results
@@ -21,8 +23,8 @@ _NO_MORE = "No more searches in this step. Go on with what you have."
 class RecallRounds:
     """The rounds of one answer in which the model called recall."""
 
-    def __init__(self, most_rounds: int) -> None:
-        self.count, self._most = 0, most_rounds
+    def __init__(self, most_rounds: int, store: AsyncStore) -> None:
+        self.count, self._most, self._store = 0, most_rounds, store
         self.shown: list[Item] = []
         self.unsent: list[Item] = []  # results that the upstream has not been given
         self._hidden: list[tuple[int, Item]] = []
@@ -57,7 +59,12 @@ class RecallRounds:
                 self.shown.append(item)
         texts = [_NO_MORE] * len(calls)
         if calls and self.is_open:
-            texts = await asyncio.to_thread(_search, prompt, calls, total_tokens(outcome.output), budget)
+            request, store = prompt.request, self._store
+            has_discarded = request.history.is_restated or request.conversation.record.archives
+            found = await store.read(reach.discarded, store.sync, request) if has_discarded else None
+            texts = await asyncio.to_thread(
+                _search, prompt, *(found or ([], [])), calls, total_tokens(outcome.output), budget
+            )
         self.unsent = [call.answered(text) for call, text in zip(calls, texts, strict=True)]
         self._hidden += [(len(self.shown), result) for result in self.unsent]
         if not self.will_resume(outcome):
@@ -66,12 +73,15 @@ class RecallRounds:
         return replace(prompt, earlier_rounds=[*prompt.earlier_rounds, *outcome.output, *self.unsent])
 
 
-def _search(prompt: Prompt, calls: list[Item], written: int, budget: TokenBudget) -> list[str]:
+def _search(
+    prompt: Prompt, earlier: list[Item], archived: list[Item], calls: list[Item], written: int, budget: TokenBudget
+) -> list[str]:
     free = budget.fixed + budget.room - prompt.estimate - written
     room = int(min(free, max(budget.limit * _SHARE, 2 * _SMALLEST_RESULT)))
     answered = max(min(room // (_SMALLEST_RESULT + 40), len(calls)), 0)
     size = min(room // max(answered, 1) - 40, _LARGEST_RESULT)
     items, redact = [item.referent or item for item in prompt.request.history.items], prompt.request.redact
+    items, folded = earlier + reach.with_originals(items, archived), len(earlier) + prompt.view.cursor
     metrics.RECALLS.inc(answered)
-    found = [recall.search(items, prompt.view.cursor, recall.query_of(call), size, redact) for call in calls[:answered]]
+    found = [recall.search(items, folded, recall.query_of(call), size, redact) for call in calls[:answered]]
     return found + [_NO_ROOM] * (len(calls) - answered)

@@ -16,7 +16,7 @@ from foldline.engine.ports import HistorySource, LoadedHistory
 from foldline.engine.recall import RecallRounds
 from foldline.formats.items import total_tokens
 from foldline.formats.outcome import Outcome, Usage
-from foldline.state import accounting
+from foldline.state import accounting, continuity
 from foldline.state.accounts import Accounts
 from foldline.state.conversations import Conversations
 from foldline.state.limits import Limits
@@ -86,6 +86,8 @@ class Recorder:
                 turn.digest = request.history.head_after(outcome.output)
                 self._conversations.mark(request.conversation, turn.digest)
         self._store.note(accounting.conversation(prompt), turn)
+        if purpose == "turn" and outcome and outcome.output:
+            self._store.note(continuity.trail(request, outcome.output))
         return usage
 
     async def conclude(self, prompt: Prompt, source: HistorySource, rounds: RecallRounds | None) -> None:

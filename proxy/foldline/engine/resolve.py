@@ -1,17 +1,19 @@
 """The first stage: read a request, and find its caller, its settings, its raw history and its conversation."""
 
 import asyncio
+from dataclasses import replace
 
 from foldline import faults, policy
 from foldline.codec.jsonio import MAX_DEPTH
 from foldline.context import body_cache, clients
 from foldline.context.body_cache import Body, BodyCache
 from foldline.context.history import History
+from foldline.engine.finder import Finder
 from foldline.engine.ports import HistorySource, Incoming
 from foldline.errors import ApiError, UnreadableError
 from foldline.policy import PolicySource, Resolved
+from foldline.state import continuity
 from foldline.state.accounts import Accounts, Identity
-from foldline.state.conversations import Conversations
 from foldline.state.limits import Limits
 from foldline.state.request import Request
 from foldline.store.async_store import AsyncStore
@@ -29,12 +31,12 @@ class Resolver:
         policies: PolicySource,
         accounts: Accounts,
         bodies: BodyCache,
-        conversations: Conversations,
+        finder: Finder,
         windows: StatedWindows,
         limits: Limits,
         store: AsyncStore,
     ) -> None:
-        self._policies, self._accounts, self._bodies, self._conversations = policies, accounts, bodies, conversations
+        self._policies, self._accounts, self._bodies, self._finder = policies, accounts, bodies, finder
         self._windows, self._limits, self._store = windows, limits, store
 
     def identify(self, caller: Caller) -> Identity:
@@ -62,22 +64,21 @@ class Resolver:
         model, cap = body.envelope.model, body.envelope.output_cap
         resolved = self.settings_for(caller, account, model)
         source = await incoming.open_source(body, account, resolved.settings)
-        loaded, tenant = source.loaded, self._accounts.tenant(account, body.envelope.end_user)
-
-        state = await self._conversations.find(loaded.history, account, tenant, loaded.origin)
-        if loaded.known_by and state.is_new and not state.is_current:
-            # The store drops whatever belongs to an erased conversation, so going on under its id writes nothing back.
-            erased = await self._store.read(self._store.sync.erased_conversation, account, loaded.known_by)
-            state.record = erased or state.record
-
-        size, earlier, larger_model = len(body.data) + loaded.history.weight, state.record.model, ""
+        loaded = source.loaded
+        size = len(body.data) + loaded.history.weight
         windows = await self._windows.of(in_force, caller, account, model, size)
+        window = min([each.tokens for each in windows], default=None)
+        history, state = await self._finder.find(caller, identity, body.envelope, loaded, window)
+
+        tenant, earlier, larger_model = state.tenant, state.record.model, ""
         if earlier not in ("", model):
+            state.record = replace(state.record, client_limit=0)  # where a client compacts depends on the model
             stated = await self._windows.of(in_force, caller, account, earlier, size)
             before = self._limits.for_input((tenant, earlier), stated, cap)
             if before is None or before > (self._limits.for_input((tenant, model), windows, cap) or 0):
                 larger_model = earlier
-        return Request(
+        known_limit = None if self._windows.chosen(in_force, model) else clients.own_limit(caller.seen, model)
+        request = Request(
             id=request_id,
             caller=caller,
             identity=identity,
@@ -86,16 +87,19 @@ class Resolver:
             resolved=resolved,
             body=body,
             extends=extends,
-            history=loaded.history,
+            history=history,
             conversation=state,
             windows=windows,
-            client_limit=None if self._windows.chosen(in_force, model) else clients.own_limit(caller.seen, model),
+            client_limit=state.record.client_limit if state.record.client_limit > 0 else known_limit,
             larger_model=larger_model,
             compaction_family=compaction_family(in_force, model),
             store_generation=generation,
             can_rewrite=loaded.can_rewrite,
             allows_recall=loaded.allows_recall,
-        ), source
+            is_on_trial=history.account != account and account not in self._accounts.accepted,
+        )
+        await continuity.trace_ahead(request)
+        return request, source
 
     async def _read(self, incoming: Incoming, empty: History) -> tuple[Body, Body | None]:
         """The body, and the cached one that it repeats."""

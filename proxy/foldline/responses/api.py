@@ -70,6 +70,7 @@ class ResponsesApi:
             reaches_upstream=not (warms_up and socket and not socket.transport.passes_ids),
             keeps_answer=envelope.stored or bool(socket or envelope.conversation),
             may_detach=envelope.background,
+            look_up=partial(self._chains.resolve_references, items=body.added),
         )
         source = ResponsesHistory(loaded, parts)
         if envelope.conversation:

@@ -14,6 +14,7 @@ from foldline.formats.stored import decode_stored
 from foldline.responses.conversations import UpstreamConversations, append
 from foldline.responses.link_notes import LinkNotes
 from foldline.responses.listing import response_path
+from foldline.store import continuity
 from foldline.store.async_store import AsyncStore
 from foldline.store.records import Link, Turn
 from foldline.upstream.caller import Caller
@@ -32,9 +33,20 @@ class Background:
     def expect(self, account: str, response_id: str) -> None:
         self._unsettled[account] = [*self._unsettled.get(account, [])[-_MOST_UNSETTLED:], response_id]
 
+    async def find(self, caller: Caller, account: str, response_id: str) -> Link | None:
+        """A response's link. Another account's counts only if the upstream shows that response to this caller."""
+        store = self._store
+        if link := await store.read(store.sync.link, account, response_id):
+            return link
+        realm = self._resolver.identify(caller).realm
+        if not (link := await store.read(continuity.link_in_realm, store.sync.database, response_id, realm)):
+            return None
+        status, shown = await caller.fetch(response_path(link.id))
+        return link if ResponsesOutcome.of_body(status, shown).id == link.id else None
+
     async def link(self, caller: Caller, account: str, response_id: str) -> Link | None:
         """A response's link, settled first if it has finished since."""
-        link = await self._store.read(self._store.sync.link, account, response_id)
+        link = await self.find(caller, account, response_id)
         if not (link and LinkNotes.of(link).is_pending):
             return link
         return await self.settle(

@@ -12,6 +12,7 @@ from foldline.responses.chains import Chains
 from foldline.responses.conversations import UpstreamConversations
 from foldline.responses.link_notes import LinkNotes
 from foldline.responses.listing import response_path
+from foldline.store import Store, continuity
 from foldline.store.records import Link
 from foldline.upstream.caller import Caller
 from foldline.upstream.headers import Headers
@@ -29,8 +30,8 @@ class StoredResponses:
         self, method: str, caller: Caller, parts: list[str], path: str, *, streams: bool
     ) -> tuple[int, Headers, bytes] | str:
         """The whole answer, or else the path to pass the request on to. `parts` are the path's, decoded."""
-        store, account = self._engine.store, self._engine.resolver.identify(caller).account
-        link = await store.read(store.sync.link, account, parts[1]) if parts[0] == endpoints.RESPONSES else None
+        account = self._engine.resolver.identify(caller).account
+        link = await self._background.find(caller, account, parts[1]) if parts[0] == endpoints.RESPONSES else None
         if method == "DELETE":
             return await self._delete(caller, account, parts, path, link)
         if not link:
@@ -57,11 +58,11 @@ class StoredResponses:
             return answer
         await self._engine.flush()
         if parts[0] == endpoints.RESPONSES:
-            roots = (
-                None if (root := await store.change(store.sync.delete_response, account, parts[1])) is None else [root]
-            )
+            root = await store.change(store.sync.delete_response, link.account if link else account, parts[1])
+            roots = None if root is None else [root]
         else:
-            roots = await store.change(store.sync.delete_upstream_conversation, account, parts[1])
+            realm = self._engine.resolver.identify(caller).realm if answer[0] < 300 else None
+            roots = await store.change(_delete_conversation, store.sync, account, realm, parts[1])
         self._conversations.known.pop((account, parts[1]), None)
         self._chains.recent.pop((account, parts[1]), None)
         if roots is None:
@@ -70,6 +71,12 @@ class StoredResponses:
         for other in set(_round_ids(link)) - {link.id} if link else ():
             await caller.pass_on("DELETE", response_path(other))
         return answer
+
+
+def _delete_conversation(store: Store, account: str, realm: str | None, name: str) -> list[str]:
+    """With a `realm`, the upstream has let the caller delete it, so what earlier credentials kept of it goes too."""
+    accounts = {account, *(continuity.holders(store.database, name, realm) if realm else ())}
+    return [root for each in sorted(accounts) for root in store.delete_upstream_conversation(each, name)]
 
 
 def _round_ids(link: Link) -> list[str]:

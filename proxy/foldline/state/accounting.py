@@ -11,6 +11,7 @@ from foldline.context.decision import Decision, phase
 from foldline.formats.outcome import Usage
 from foldline.state.conversations import new_id
 from foldline.state.prompt import Prompt
+from foldline.state.sessions import session_of
 from foldline.store.records import Conversation, Event, Turn
 
 log = structlog.get_logger()
@@ -21,9 +22,12 @@ def conversation(prompt: Prompt) -> Conversation:
     """The conversation as of now. It goes with every record that refers to it."""
     request, now = prompt.request, time.time()
     state, seen = request.conversation, request.caller.seen
+    is_own = request.account == request.history.account
     state.record = replace(
         state.record,
-        account_name=request.resolved.account_name,
+        account_name=request.resolved.account_name if is_own else state.record.account_name,
+        realm=request.identity.realm,
+        session=session_of(request.account, request.envelope.end_user, seen),
         label=request.redact(clients.label(seen))[:200] or state.record.label,
         client=request.redact(seen.get("user-agent", ""))[:200],
         model=request.redact(request.model),

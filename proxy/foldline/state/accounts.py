@@ -13,7 +13,9 @@ from urllib.parse import parse_qsl
 
 from cachetools import TTLCache
 
+from foldline.context.history import digest
 from foldline.errors import ApiError
+from foldline.formats.protocols import Format
 from foldline.policy import Policy
 from foldline.upstream.caller import Caller
 
@@ -43,6 +45,11 @@ class Identity(NamedTuple):
     account: str
     payer: str
     secrets: tuple[str, ...]  # the request's credentials, to be kept out of the store
+    realm: str  # only within one may a new credential carry on a conversation
+
+    def outline_key(self, end_user: bytes, format: Format) -> bytes:
+        """Where the outlines of this caller's histories start, whatever its credential."""
+        return digest(self.realm.encode(), format.name.encode(), end_user)
 
 
 class Accounts:
@@ -71,7 +78,7 @@ def _identify(secret: bytes, caller: Caller, policy: Policy) -> Identity:
     secrets = (*filter(_is_secret, [*known, chosen]), *secrets_among(others))
     if gateway_header and seen.get(gateway_header):
         account = _keyed(secret, "gateway", upstream, seen[gateway_header])
-        return Identity(account, account, secrets)
+        return Identity(account, account, secrets, account)
     if policy.governs_accounts and len(known) > 1 and not chosen:  # a made-up second one would buy a fresh quota
         text = "This request has two credentials, so Foldline's policy can't tell its account."
         raise ApiError(400, "ambiguous_credential", f"{text} Send one, or set the policy's credential_header.")
@@ -79,7 +86,13 @@ def _identify(secret: bytes, caller: Caller, policy: Policy) -> Identity:
     account = _keyed(secret, "credential", upstream, *scope, *known, *rest)
     paying = [chosen] if chosen else known or rest
     is_plain = paying == known + rest and not any(scope)
-    return Identity(account, account if is_plain else _keyed(secret, "credential", upstream, "", "", *paying), secrets)
+    payer = account if is_plain else _keyed(secret, "credential", upstream, "", "", *paying)
+    return Identity(account, payer, secrets, _realm(secret, upstream, *scope))
+
+
+@lru_cache(1_024)
+def _realm(secret: bytes, *parts: str) -> str:
+    return _keyed(secret, "realm", *parts)
 
 
 def secrets_among(headers: Iterable[tuple[str, str]]) -> list[str]:

@@ -14,6 +14,7 @@ from cachetools import LRUCache
 from foldline.context.counting import ReportedUsage
 from foldline.context.hidden_calls import HiddenCalls
 from foldline.context.history import History
+from foldline.context.outline import Place, Traced
 from foldline.context.view import LoadedCheckpoint
 from foldline.formats import steps
 from foldline.formats.items import Kind
@@ -39,12 +40,14 @@ class ConversationState:
     keys: list[bytes] = field(default_factory=list)  # the digests that it is cached under
     successor: bytes | None = None  # the head of the request that went on from here
     stored_turn: Turn | None = None  # the step before, where only the store knew it
+    traced: Traced | None = None  # its new items' marks, where they were many enough to be made ahead
     # These carry over from step to step.
     checkpoint: LoadedCheckpoint | None = None
     hidden_calls: dict[bytes, HiddenCalls] = field(default_factory=dict)
     reported: ReportedUsage | None = None
     prepared: tuple[str, bytes] | None = None  # the key of the job that is producing ahead of need
     archived: tuple[str, bytes] | None = None  # the last segment and the digest at its end
+    place: Place | None = None
     refused_fields: frozenset[str] = frozenset()  # optional ones of Foldline's that the upstream doesn't take
     answer_id: str = ""  # of the latest answer that the upstream stored
 
@@ -70,21 +73,31 @@ class Conversations:
         self._store = store
         self._by_digest: LRUCache[bytes, ConversationState] = LRUCache(capacity, _weight)
 
-    async def find(self, history: History, account: str, tenant: str, origin: str) -> ConversationState:
+    async def find(self, history: History, tenant: str, origin: str) -> ConversationState:
         """`origin` is the conversation that the history came out of, where its digests may not tell."""
+        account = history.account
         if history.first_output is None and not origin:
             return ConversationState(_started(account), tenant, is_current=True)
         known, shared = self._remembered(history)
         if known and known.tenant == tenant and _follows(history, known, shared):
             is_current = len(steps.output_starts(history.items, shared)) <= 1
             state = replace(
-                known, is_current=is_current, before=known, head=b"", keys=[], successor=None, stored_turn=None
+                known,
+                is_current=is_current,
+                before=known,
+                head=b"",
+                keys=[],
+                successor=None,
+                stored_turn=None,
+                traced=None,
             )
             if is_current:
                 return state
         elif known:
             is_kin = known.tenant != tenant or bool(known.checkpoint)
             state = ConversationState(_branched(known.record, history, shared, is_kin), tenant)
+            if known.tenant != tenant:
+                state.record.archives = ""
             # Only a stored turn shows that shared dialogue was really answered there, and is no made-up example.
             shared = shared if state.record.parent else 0
         else:
@@ -135,8 +148,11 @@ def _started(account: str) -> Conversation:
     return Conversation(name := new_id(), account, name, created_at=time.time())
 
 
-def _forked(parent: Conversation) -> Conversation:
-    return Conversation(new_id(), parent.account, parent.root, parent.id, model=parent.model, created_at=time.time())
+def forked(parent: Conversation) -> Conversation:
+    fork = Conversation(new_id(), parent.account, parent.root, parent.id, parent.account_name, model=parent.model)
+    fork.archives, fork.compacted_at, fork.client_limit = parent.archives, parent.compacted_at, parent.client_limit
+    fork.created_at = time.time()
+    return fork
 
 
 def _follows(history: History, known: ConversationState, shared: int) -> bool:
@@ -156,7 +172,7 @@ def _shares_dialogue(history: History, request_end: int) -> bool:
 
 def _branched(parent: Conversation, history: History, shared: int, is_kin: bool) -> Conversation:
     shares_call = history.first_call is not None and history.first_call < shared
-    return _forked(parent) if shares_call or is_kin else _started(parent.account)
+    return forked(parent) if shares_call or is_kin else _started(parent.account)
 
 
 def _stored(
@@ -172,8 +188,10 @@ def _with_stored(
     state: ConversationState, history: History, turn: Turn | None, record: Conversation
 ) -> ConversationState:
     if not turn:
-        return ConversationState(_forked(record), state.tenant)
+        return ConversationState(forked(record), state.tenant)
     other_tenant = record.head[_DIGEST:] not in (state.tenant.encode(), b"")
+    if other_tenant:
+        record.archives = ""
     if other_tenant or history.position(record.head[:_DIGEST]) is None:
         shared = history.position(turn.digest) or 0
         record = _branched(record, history, shared, other_tenant or _shares_dialogue(history, shared))

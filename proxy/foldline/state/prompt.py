@@ -48,7 +48,8 @@ class Prompt:
         envelope, items = self.request.envelope, [*self.view.past_preamble(), *self.earlier_rounds]
         # A client that takes the checkpoint away with it leaves nothing to recall from.
         is_handed_over = self.installed_by == "client" and not envelope.is_delta
-        object.__setattr__(self, "offers_recall", bool(self.view.checkpoint) and self.can_recall and not is_handed_over)
+        has_folded = bool(self.view.checkpoint or self.request.conversation.record.archives)
+        object.__setattr__(self, "offers_recall", has_folded and self.can_recall and not is_handed_over)
         object.__setattr__(
             self, "fixed", envelope.tokens + total_tokens(self.view.history.preamble) + rules.tokens_of(self.rules)
         )

@@ -47,11 +47,13 @@ class Request:
     store_generation: int
     can_rewrite: bool  # false where part of the history is out of reach, or the upstream has already begun
     allows_recall: bool
+    is_on_trial: bool = False  # it carries on another account's conversation, with a credential not yet accepted
     shadowed_producer: str = ""  # in shadow mode, the producer that policy would have used
     started: float = field(default_factory=time.monotonic)
 
     @property
     def account(self) -> str:
+        """The caller's own. Its conversation's is `history.account`."""
         return self.identity.account
 
     @property
@@ -73,7 +75,16 @@ class Request:
     @property
     def owner(self) -> Owner:
         record = self.conversation.record
-        return {"account": self.account, "conversation": record.id, "root": record.root}
+        return {"account": self.history.account, "conversation": record.id, "root": record.root}
+
+    @property
+    def spender(self) -> Identity:
+        """For quotas. What a conversation spends under a new credential counts for its first account too."""
+        return self.identity._replace(account=self.history.account)
+
+    @property
+    def outline_key(self) -> bytes:
+        return self.identity.outline_key(self.envelope.end_user, self.format)
 
     @property
     def can_compact(self) -> bool:

@@ -135,7 +135,12 @@ def accounts(reader: RowSource, name: str) -> list[str]:
 
 
 def accounts_starting(reader: RowSource, prefix: str) -> list[str]:
-    return _accounts(reader, _PREFIX.format("account"), *_span(prefix)) if prefix else []
+    if not prefix:
+        return []
+    senders = reader.rows(
+        f"SELECT sender FROM trails WHERE sender <> '' AND {_PREFIX.format('sender')}", *_span(prefix)
+    )
+    return sorted({*_accounts(reader, _PREFIX.format("account"), *_span(prefix)), *(each for (each,) in senders)})
 
 
 def recent(

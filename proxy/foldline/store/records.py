@@ -66,6 +66,28 @@ class Conversation:
     unpriced_calls: int = 0  # these add nothing to any cost
     oversize_turns: int = 0
     over_quota_turns: int = 0
+    realm: str = ""  # a hash of what a new credential leaves the same: upstream, organisation and project
+    session: str = ""  # a hash of its latest caller, and of the ids that the client gave its session and thread
+    # What is known from the client's own compactions of its ancestors.
+    archives: str = ""  # the segments at which their histories end, parted by spaces
+    compacted_at: int = 0  # the size of the last one
+    client_limit: int = 0  # the size at which the client compacts; 0 where unknown, -1 if it counts for itself
+
+
+@dataclass(slots=True)
+class Trail:
+    """What an answered request leaves for its history to be recognised by. It holds hashes, never content."""
+
+    id: str
+    conversation: str
+    root: str
+    account: str
+    at: float
+    outline: bytes  # of the history, without what clients tidy away
+    proof: bytes  # of a random id in the answer, if it had one
+    sender: str  # the caller's own account, if it carried on another's conversation
+    has_call: bool
+    marks: bytes  # one for each new item
 
 
 @dataclass(slots=True)
@@ -253,4 +275,6 @@ class OperatorCommand:
     created_at: float
 
 
-Record = Conversation | Turn | Checkpoint | Event | Segment | Link | OutputItem | Splice | Draft | OperatorCommand
+Record = (
+    Conversation | Turn | Trail | Checkpoint | Event | Segment | Link | OutputItem | Splice | Draft | OperatorCommand
+)

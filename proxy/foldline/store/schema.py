@@ -134,9 +134,26 @@ UPDATE conversations
     WHERE counted.conversation = conversations.id""",
 ]
 
+_CONTINUITY = """
+CREATE TABLE trails (
+    id TEXT PRIMARY KEY, conversation TEXT, root TEXT, account TEXT, at DOUBLE PRECISION, outline BLOB, proof BLOB,
+    sender TEXT, has_call BOOLEAN, marks BLOB);
+CREATE INDEX trails_by_conversation ON trails (conversation, at);
+CREATE INDEX trails_by_outline ON trails (outline, account);
+CREATE INDEX trails_by_proof ON trails (proof);
+CREATE INDEX trails_by_sender ON trails (sender) WHERE sender <> '';
+
+ALTER TABLE conversations ADD COLUMN realm TEXT DEFAULT '';
+ALTER TABLE conversations ADD COLUMN session TEXT DEFAULT '';
+ALTER TABLE conversations ADD COLUMN archives TEXT DEFAULT '';
+ALTER TABLE conversations ADD COLUMN compacted_at BIGINT DEFAULT 0;
+ALTER TABLE conversations ADD COLUMN client_limit BIGINT DEFAULT 0;
+CREATE INDEX conversations_by_session ON conversations (session) WHERE session <> ''
+"""
+
 # A step is SQL, or a function that says whether it removed something of which no trace should remain.
 Step = str | Callable[[Transaction], bool]
-MIGRATIONS: list[list[Step]] = [[_FIRST], [_SECOND, *_MONEY, format1_credentials.remove]]
+MIGRATIONS: list[list[Step]] = [[_FIRST], [_SECOND, *_MONEY, _CONTINUITY, format1_credentials.remove]]
 
 
 def migrate(database: Database, *, create: bool) -> bytes:

@@ -68,6 +68,7 @@ class RecordTable(Generic[R]):
 
 CONVERSATIONS = RecordTable(records.Conversation, "conversations")
 TURNS = RecordTable(records.Turn, "turns")
+TRAILS = RecordTable(records.Trail, "trails")
 CHECKPOINTS = RecordTable(records.Checkpoint, "checkpoints", blobs=("replacement", "summary", "memory", "turn_context"))
 EVENTS = RecordTable(records.Event, "events")
 SEGMENTS = RecordTable(records.Segment, "segments", blobs=("items",))
@@ -82,7 +83,7 @@ ORDERS = RecordTable(records.OperatorCommand, "orders")
 
 # Every table whose rows belong to a conversation.
 OWNED: tuple[RecordTable[Any], ...] = (
-    TURNS, CHECKPOINTS, EVENTS, SEGMENTS, LINKS, OUTPUT_ITEMS, UPSTREAM_CONVERSATIONS, SPLICES, DRAFTS, ORDERS,
+    TURNS, TRAILS, CHECKPOINTS, EVENTS, SEGMENTS, LINKS, OUTPUT_ITEMS, UPSTREAM_CONVERSATIONS, SPLICES, DRAFTS, ORDERS,
 )  # fmt: skip
 _TABLE_OF: dict[type, RecordTable[Any]] = {table.record: table for table in (CONVERSATIONS, *OWNED)}
 

@@ -25,7 +25,9 @@ _NO_TOTALS = dict.fromkeys(TOTALS, 0)
 _DESCRIBE = f"""{CONVERSATIONS.on_conflict} DO UPDATE SET
     account_name = excluded.account_name, label = COALESCE(NULLIF(excluded.label, ''), conversations.label),
     client = COALESCE(NULLIF(excluded.client, ''), conversations.client), model = excluded.model, head = excluded.head,
-    "window" = excluded."window", updated_at = excluded.updated_at, expires_at = excluded.expires_at
+    "window" = excluded."window", updated_at = excluded.updated_at, expires_at = excluded.expires_at,
+    client_limit = excluded.client_limit, realm = excluded.realm,
+    session = COALESCE(NULLIF(excluded.session, ''), conversations.session)
     WHERE excluded.updated_at >= conversations.updated_at"""
 _ADD_TOTALS = f"UPDATE conversations SET {', '.join(f'{name} = {name} + ?' for name in TOTALS)} WHERE id = ?"
 _ADD_USAGE = f"""INSERT INTO usage (account, hour, model, payer, account_name, quota, updated_at, {", ".join(USAGE)})
