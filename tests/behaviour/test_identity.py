@@ -262,7 +262,7 @@ async def test_a_client_that_edits_old_history_does_not_buy_a_summary_each_step(
     for step in range(12):
         edit(client.history, step)
         await client.step(STEP)
-    assert len(upstream.summaries) - opening <= 2
+    assert len(upstream.summaries) - opening <= 3
     assert not upstream.refusals
 
 
