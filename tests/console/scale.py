@@ -40,8 +40,11 @@ async def time_pages(store, window):
         for path in (
             "",
             "?q=nothing",
+            "?q=ничего+job",
             f"conversations/{LONG}",
             f"conversations/{LONG}/history",
+            f"conversations/{LONG}/history?q=nothing",
+            f"conversations/{LONG}/history/7",
             f"checkpoints/{window}",
         ):
             seconds = []

@@ -152,3 +152,20 @@ def test_registering_the_commands_loads_nothing_heavy():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "foldline.cli.maintain" in loaded
     assert re.findall(r"foldline\.(?:store|console|wire)|aiohttp|jinja2|psycopg|tiktoken", loaded) == []
+
+
+@pytest.mark.parametrize(
+    ("search", "found"),
+    [
+        ("ops GPT", [A]),
+        ("ops claude", []),
+        ("ПРИВЕТСТВУЮЩИЕ", [A]),
+        ("STRASSE", [B]),
+        ("émile straße", [B]),
+        ("f00002", [B]),
+    ],
+)
+async def test_a_search_needs_every_word_in_any_letter_case(cli, store, search, found):
+    store.commit([conversation(A, account_name="ops", model="gpt-5", label="Приветствующие")])
+    invent(store, B, 3, every=2, model="claude", label="Émile, Straße")
+    assert [each["id"] for each in await cli.json("list", search)] == found

@@ -104,7 +104,7 @@ def test_the_chart_gives_each_limit_of_a_model_switch():
     drawn = chart.chart([TurnSize(n, 3_000, 3_000, limit, "") for n, limit in enumerate(limits)], [], 9)
     ticks = {text: y for y, text in drawn.y_ticks}
     assert drawn.limits == [10_000, 900_000, 6_000]
-    assert drawn.limit == f"M0.0 {ticks['10k']}H37.5M75.0 {ticks['6k']}H100"
+    assert drawn.limit == f"M0.0 {ticks['10k']}H31.25M68.75 {ticks['6k']}H100"
 
 
 async def test_a_session_ends_at_sign_out_on_every_replica_and_by_itself(client, store, monkeypatch):

@@ -75,7 +75,7 @@ class _Scale:
     turns: range
     tokens: int
 
-    def x(self, index: int) -> float:
+    def x(self, index: float) -> float:
         along = (index - self.turns.start) / (len(self.turns) - 1) if len(self.turns) > 1 else 0.5
         return round(LEFT + (RIGHT - LEFT) * along, 2)
 
@@ -88,9 +88,9 @@ class _Scale:
         )
 
     def levels(self, limits: list[int]) -> str:
-        """Level lines across the plot, broken where the limit is unknown or off the scale."""
+        """Level lines that change halfway between two turns, broken where the limit is unknown or off the scale."""
         starts = [at for at in range(len(limits)) if not at or limits[at] != limits[at - 1]]
-        edges = [float(LEFT), *(self.x(self.turns.start + at) for at in starts[1:]), RIGHT]
+        edges = [float(LEFT), *(self.x(self.turns.start + at - 0.5) for at in starts[1:]), RIGHT]
         spans = zip((limits[at] for at in starts), pairwise(edges), strict=True)
         return "".join(f"M{x} {self.y(limit)}H{end}" for limit, (x, end) in spans if 0 < limit <= self.tokens)
 

@@ -58,5 +58,8 @@ def compare(store: Store, checkpoint: Checkpoint) -> Comparison:
     replaced = [*earlier, *chain.items(start, cursor)]
     numbers = [0] * len(earlier) + list(range(start + 1, cursor + 1))
     before = list(map(Entry, replaced, fates.judge(replaced, replacement), numbers))
+    for entry in before[: len(earlier)]:
+        if entry.fate == "kept" and fates.origin(entry.item) == "cut":  # it stays as the last checkpoint cut it
+            entry.fate = "cut"
     untouched = [Entry(item, "kept", number) for number, item in enumerate(chain.items(cursor), cursor + 1)]
     return Comparison(info, before + untouched, after + untouched, notes + [REDACTED] * chain.redacted)

@@ -60,7 +60,7 @@ def compacted_request(store: Store, conversation: Conversation, path: Path) -> t
             return _body(envelope, view.items(), format, notes)
         checkpoint = store.checkpoint(checkpoint.previous)
     raise ConfigError(
-        f"no checkpoint of {conversation.id} matches the history in {path}; is it another conversation's?"
+        f"no checkpoint of {conversation.id} matches {path}: its older messages were changed, or are another's"
     )
 
 
@@ -85,7 +85,7 @@ def _read_request(store: Store, conversation: Conversation, path: Path) -> tuple
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, ApiError) as error:
-        raise ConfigError(f"{path} is not a request body in JSON: {error}") from None
+        raise ConfigError(f"{path} is not a request body in JSON, with nothing around it: {error}") from None
     if envelope.is_delta:
         raise ConfigError(f"{path} continues a history that the upstream stores; export it without --request")
     if not spans:

@@ -32,6 +32,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"words": wording, "plot": chart, "reading": reading, "meanings": fates.MEANINGS}
+    environment.globals |= {"origin": fates.origin}
     environment.globals |= {"net_saved": queries.net_saved, "net_saved_cost": queries.net_saved_cost}
     environment.filters |= {"amount": wording.amount, "exact": "{:,}".format, "line": wording.one_line}
     environment.filters |= {"money": wording.money}

@@ -1,8 +1,9 @@
 """A conversation's archived items by number, with what became of each. Only those that are looked at are decoded."""
 
-import re
-from collections.abc import Sequence
-from itertools import groupby
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
 
 from foldline.console import fates
 from foldline.console.archive import cursor_position, items_in, read_archive
@@ -13,8 +14,8 @@ from foldline.formats.stored import decode_element
 from foldline.store import Store
 from foldline.store.records import Checkpoint, Conversation
 
-_WORD = re.compile(r"[A-Za-z0-9_]+")
-_MOST_CHECKPOINTS = 60  # that are read to tell one item's story
+_RIVALS = 2_000  # bounds the work for one page of a very long history
+_LOSSES = ("kept", "cut", "folded")
 
 
 class Transcript:
@@ -25,9 +26,12 @@ class Transcript:
         raw = self.archive.chain.raw + [item.raw for item in self.archive.output]
         leading = [item.raw for item in self.archive.preamble] if raw else []
         self._raw, self.numbers = leading + raw, range(1 - len(leading), len(raw) + 1)
+        self._decoded: dict[int, Item] = {}
 
     def item(self, number: int) -> Item:
-        return decode_element(self._raw[number - self.numbers.start], self.archive.chain.format)
+        if number not in self._decoded:
+            self._decoded[number] = decode_element(self._raw[number - self.numbers.start], self.archive.chain.format)
+        return self._decoded[number]
 
     def find(self, search: Search, role: str, fate: str) -> Sequence[int]:
         found: Sequence[int] = self.numbers
@@ -39,41 +43,30 @@ class Transcript:
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
         """With their fates at the latest checkpoint."""
-        items = {number: self.item(number) for number in numbers}
-        judged = self._fates(items, self.archive.checkpoint) if self.archive.checkpoint and items else {}
-        return [Entry(item, judged.get(number, "kept"), number) for number, item in items.items()]
+        judged = self._fates(numbers, self.archive.checkpoint) if self.archive.checkpoint else {}
+        return [Entry(self.item(number), judged.get(number, "kept"), number) for number in numbers]
 
     def story(self, number: int) -> list[tuple[Checkpoint, str]]:
-        """Each checkpoint at which the item's fate changed, from the first that replaced it."""
-        covering, checkpoint = list[Checkpoint](), self.archive.checkpoint
-        while checkpoint and number > 0 and len(covering) < _MOST_CHECKPOINTS and number <= self._cursor(checkpoint):
-            covering.append(checkpoint)
+        """The checkpoints that cut and folded an item, found by halving, since there may be hundreds."""
+        line, checkpoint = list[Checkpoint](), self.archive.checkpoint
+        while checkpoint:
+            line.insert(0, replace(checkpoint, summary=b"", memory=b"", turn_context=b""))
             checkpoint = self._store.checkpoint(checkpoint.previous)
-        told = [(each, self._fates({number: self.item(number)}, each)[number]) for each in reversed(covering)]
-        return [next(run) for _, run in groupby(told, lambda told: told[1])]
 
-    def _cursor(self, checkpoint: Checkpoint) -> int:
-        return cursor_position(self._store, self.archive.chain, checkpoint)
+        @cache
+        def loss(at: int) -> int:
+            return _LOSSES.index(self._fates([number], line[at]).get(number, "kept"))
 
-    def _fates(self, items: dict[int, Item], checkpoint: Checkpoint) -> dict[int, str]:
-        cursor, replacement = self._cursor(checkpoint), items_in(checkpoint.replacement, self.archive.chain.format)
+        worst = loss(len(line) - 1) if line else 0
+        changes = sorted({bisect_left(range(len(line)), least, key=loss) for least in range(1, worst + 1)})
+        return [(line[at], _LOSSES[loss(at)]) for at in changes]
 
-        def judged(some: dict[int, Item]) -> dict[int, str]:
-            numbers = sorted(number for number in some if 0 < number <= cursor)
-            return dict(zip(numbers, fates.judge([some[number] for number in numbers], replacement), strict=True))
-
-        # What seems to be kept may be a later item's words. Those are found by a word of theirs, without decoding all.
-        found, rivals = judged(items), dict[int, Item]()
-        words = {_longest_word(items[number]): number for number in reversed(found) if found[number] != "folded"}
-        if words:
-            either = re.compile("|".join(words).encode())
-            later = range(min(words.values()) + 1, cursor + 1)
-            rivals = {
-                n: self.item(n) for n in later if n not in items and either.search(self._raw[n - self.numbers.start])
-            }
-        return judged(items | rivals) if rivals else found
-
-
-def _longest_word(item: Item) -> str:
-    """One that JSON spells as it is."""
-    return max(_WORD.findall(item.call_id or item.text[-200:]), key=len, default="")
+    def _fates(self, numbers: Iterable[int], checkpoint: Checkpoint) -> dict[int, str]:
+        """Of those that it replaced. What seems kept may be another item's words, so the latest are judged too."""
+        chain = self.archive.chain
+        cursor = cursor_position(self._store, chain, checkpoint)
+        if not (replaced := {number for number in numbers if 0 < number <= cursor}):
+            return {}
+        judged = sorted(replaced.union(range(max(cursor - _RIVALS, 0) + 1, cursor + 1)))
+        found = fates.judge(list(map(self.item, judged)), items_in(checkpoint.replacement, chain.format))
+        return dict(zip(judged, found, strict=True))
