@@ -118,7 +118,8 @@ OPT_IN = {
         "own", "local", CHAT, baseUrl="<URL>", api="openai-completions", apiKey="sk-test", models=[{"id": "local"}]
     ),
     "qwen": RealAgent(
-        "qwen --auth-type openai --model gpt-5.5 --allowed-tools run_shell_command(cat),run_shell_command(sleep) -p TASK",
+        "qwen --auth-type openai --model gpt-5.5 -p TASK "
+        "--allowed-tools run_shell_command(cat),run_shell_command(sleep)",
         CHAT,
         shell("run_shell_command", "; sleep 0.5", is_background=False),  # or it may lose the output
         window=36_000,
