@@ -9,8 +9,9 @@ def start(proxy, upstream, agent):
 
     async def started(transport="chat", dialect=None, *, window=WINDOW, policy=IN_ORDER, **fields):
         upstream.chat.strict_roles, upstream.chat.reasoning = transport == "chat_strict", dialect
-        client = await agent((await proxy(window, policy)).url, transport, **fields)
-        client.native.reasoning = dialect
+        running = await proxy(window, policy)
+        client = await agent(running.url, transport, **fields)
+        client.native.reasoning, client.running = dialect, running
         return client
 
     return started

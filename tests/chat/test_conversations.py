@@ -8,9 +8,11 @@ from aiohttp import web
 
 from tests.behaviour.helpers import (
     IN_ORDER,
+    NOW,
     STEP,
     WINDOW,
     checkpoint_in,
+    conversation_of,
     extends,
     policy,
     recall_call,
@@ -102,6 +104,22 @@ async def test_a_summary_repeats_the_request_and_forbids_tools_only_if_one_is_ca
     assert first.cached > first.tokens // 2 and first.body["prompt_cache_key"] == "mine"
     assert not first.body.keys() & {"stop", "max_completion_tokens"}
     assert SUMMARY in checkpoint_in(upstream.turns[-1])
+
+
+async def test_a_trailing_reminder_breaks_neither_the_conversation_nor_its_checkpoint(start, proxy, upstream):
+    upstream.script = lambda call: f"Here is the change. {items.filler(100, call.tokens)}"
+    client = await start(tools=[])
+    client.native.reminder = "Reply with edit blocks."
+    for turn in range(24):
+        if turn == 18:
+            await client.running.flush()
+            client.url = (await proxy(WINDOW, IN_ORDER)).url
+        await client.ask(f"Change {turn}. {items.filler(150, turn)}", headers=NOW if turn == 5 else None)
+        assert turn < 5 or checkpoint_in(upstream.turns[-1])
+        assert upstream.turns[-1].body["messages"][-1] == {"role": "system", "content": client.native.reminder}
+        assert upstream.turns[-1].raw.count(b"edit blocks") == 1 and "tools" not in upstream.turns[-1].body
+    assert len(set(map(conversation_of, client.replies))) == 1
+    assert 1 <= len(set(map(window_of, client.replies))) - 1 == len(upstream.summaries) <= 4
 
 
 async def test_an_azure_deployment_gets_its_summaries_too(proxy, agent, upstream):

@@ -21,10 +21,10 @@ async def archive(request: Request, store: AsyncStore) -> tuple[str, list[Segmen
     parent, digest = state.archived or ("", history.seed)
     if (start := history.position(digest, state.length)) is None:
         parent, start = "", 0
-    segments, size = [], 0
+    segments, size, lasting = [], 0, history.lasting
     for end in range(start + 1, len(history) + 1):
         size += history.items[end - 1].size
-        if end == len(history) or (size > _SEGMENT_BYTES and not history.items[end - 1].from_model):
+        if end in (lasting, len(history)) or (size > _SEGMENT_BYTES and not history.items[end - 1].from_model):
             items, encode = history.items[start:end], request.redact.stored
             data = await asyncio.to_thread(encode, items) if size > _HEAVY_BYTES else encode(items)
             segment = Segment(
@@ -38,6 +38,6 @@ async def archive(request: Request, store: AsyncStore) -> tuple[str, list[Segmen
             )
             segments.append(segment)
             parent, start, size = segment.id, end, 0
-    if segments:
-        state.archived = parent, history.head
+            if end == lasting:  # the next history may lack what follows
+                state.archived = parent, segment.digest
     return parent, segments

@@ -93,7 +93,7 @@ def _build(
     built = replacement.build(given, folded)
     # What was squeezed for this request, or asked for by it, is not for a branch from before it.
     needed = (
-        len(history) if built.squeezed or decision.trigger != "auto" or prompt.rejected_checkpoint else built.cursor
+        history.lasting if built.squeezed or decision.trigger != "auto" or prompt.rejected_checkpoint else built.cursor
     )
     earlier = view.checkpoint.record if view.checkpoint else None
     anchor = history.digest_at(max(needed, (history.position(earlier.anchor) or 0) if earlier else 0))

@@ -93,10 +93,7 @@ def key_for(history: History, shown: Sequence[Item]) -> bytes:
 
 def keys_for(history: History, shown: Sequence[Item]) -> set[bytes]:
     """Some clients end each request with an instruction that the next one lacks, which makes a second key."""
-    end = len(history)
-    while end and history.items[end - 1].kind is Kind.INSTRUCTION:
-        end -= 1
-    return {key_for(history, shown), _key(history.digest_at(end), shown)}
+    return {key_for(history, shown), _key(history.lasting_head, shown)}
 
 
 def _key(head: bytes, shown: Sequence[Item]) -> bytes:

@@ -47,6 +47,18 @@ class History:
     def head(self) -> bytes:
         return self.digest_at(len(self.items))
 
+    @property
+    def lasting(self) -> int:
+        """How many items the next request will repeat: some clients end each with an instruction that moves on."""
+        end = len(self.items)
+        while end and self.items[end - 1].kind is Kind.INSTRUCTION:
+            end -= 1
+        return end
+
+    @property
+    def lasting_head(self) -> bytes:
+        return self.digest_at(self.lasting)
+
     def digest_at(self, position: int) -> bytes:
         return self.digests[position - 1] if position else self.seed
 

@@ -24,6 +24,9 @@ class Orders:
         may_take = self.waiting and request.can_compact and not request.is_on_trial
         if may_take and (order := self.waiting.pop(request.conversation.record.id, None)):
             action = order.action if await self._store.change(self._store.sync.take_order, order.id) else action
-        if checkpoint and (checkpoint.record.trigger, checkpoint.record.anchor) == ("manual", request.history.head):
+        if checkpoint and (checkpoint.record.trigger, checkpoint.record.anchor) == (
+            "manual",
+            request.history.lasting_head,
+        ):
             return "" if action in ("now", checkpoint.record.implementation) else action  # a retry of the same request
         return action

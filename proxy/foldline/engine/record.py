@@ -75,7 +75,7 @@ class Recorder:
         turn = accounting.turn(governed, purpose, request.model, usage)
         if purpose == "turn":
             turn.digest, turn.limit_tokens, turn.shadow = (
-                request.history.head,
+                request.history.lasting_head,
                 pressure.limit or 0,
                 bool(prompt.would_be),
             )

@@ -113,16 +113,16 @@ class Conversations:
             if before.successor and history.position(before.successor) is None:
                 is_kin = bool(before.checkpoint) or _shares_dialogue(history, before.length)
                 state.record = _branched(state.record, history, before.length, is_kin)
-            before.successor = before.successor or history.head
-        state.head = history.head + state.tenant.encode()
+            before.successor = before.successor or history.lasting_head
+        state.head = history.lasting_head + state.tenant.encode()
 
     def remember(self, state: ConversationState, history: History) -> None:
         for key in state.before.keys if state.before else ():
             if self._by_digest.get(key) is state.before:
                 del self._by_digest[key]
-        state.before, state.length = None, len(history)
+        state.before, state.length = None, history.lasting
         # Some clients end each request with a note that the next one lacks.
-        for position in {len(history), steps.settled(history.items)} - {0}:
+        for position in {history.lasting, steps.settled(history.items)} - {0}:
             self.mark(state, history.digest_at(position))
 
     def mark(self, state: ConversationState, digest: bytes) -> None:
