@@ -5,10 +5,18 @@ import json
 import pytest
 
 from foldline.errors import ConfigError
-from tests.console.test_with_proxy import until_compacted
+from foldline.formats.body import read_request
+from foldline.formats.items import Kind
+from foldline.formats.registry import FORMATS
+from foldline.formats.responses.format import RESPONSES
+from tests.console.test_with_proxy import WITHOUT_RECALL, until_compacted
 from tests.support import items
 
-FORMATS = ["history", "chat", "chat_strict", "messages"]
+TRANSPORTS = ["history", "chat", "chat_strict", "messages"]
+
+
+def said(body, format):
+    return [span.item.text for span in read_request(body.encode(), format)[1] if span.item.kind is not Kind.REASONING]
 
 
 def next_request(client, text):
@@ -20,7 +28,7 @@ async def accepted(agent, upstream, transport, body):
     return await (direct.post_native(body) if direct.native else direct.post(body))
 
 
-@pytest.mark.parametrize("transport", FORMATS)
+@pytest.mark.parametrize("transport", TRANSPORTS)
 async def test_the_last_request_brings_the_newest_steps(proxy, agent, upstream, cli, store, recorded, transport):
     client = await agent((await proxy()).url, transport)
     await client.step()
@@ -61,3 +69,35 @@ async def test_a_request_that_does_not_belong_is_refused_by_cause(proxy, agent, 
             await cli.run("export", id, "--request", "-", input=given)
     with pytest.raises(ConfigError, match="No such file"):
         await cli.run("export", id, "--request", cli.path.with_name("absent.json"))
+
+
+@pytest.mark.parametrize("transport", ["history", "chat", "messages"])
+async def test_a_history_that_its_client_tidied_is_exported_as_it_is_sent(
+    proxy, agent, upstream, cli, store, recorded, transport
+):
+    client = await agent((await proxy(policy=WITHOUT_RECALL)).url, transport)
+    await until_compacted(client, store)
+    oldest = next(item for item in client.history if item.get("type") == "function_call_output")
+    oldest["output"] = "[Old tool result content cleared]"
+    client.key = "sk-refreshed"
+    await until_compacted(client, store, 2)
+    last = next_request(client, "NEWEST")
+    await client.step(output="NEWEST")
+    exported = await cli.run("export", await recorded(client), "--request", "-", input=json.dumps(last))
+    format = FORMATS[store.conversation(await recorded(client)).format]
+    assert said(exported.stdout, format) == said(json.dumps(upstream.turns[-1].body), format)
+
+
+async def test_an_export_resumes_at_the_cursor_after_the_client_dropped_reasoning(
+    proxy, agent, upstream, cli, store, recorded
+):
+    client = await agent((await proxy(policy=WITHOUT_RECALL)).url)
+    await until_compacted(client, store)
+    client.history = [
+        item if item.get("type") != "function_call" else item | {"id": None}
+        for item in client.history
+        if item.get("type") != "reasoning"
+    ]
+    await until_compacted(client, store, 2)
+    exported = await cli.run("export", await recorded(client), "--compacted")
+    assert said(exported.stdout, RESPONSES) == said(json.dumps(upstream.turns[-1].body), RESPONSES)

@@ -36,6 +36,7 @@ class ArchivedItems:
     format: Format
     raw: list[bytes] = field(default_factory=list)  # as stored: only `items` makes them fit to show
     ends: dict[str, int] = field(default_factory=dict)  # where each segment stops
+    digests: dict[str, bytes] = field(default_factory=dict)  # at the end of each segment
     digest: bytes = b""
     redacted: bool = False
 
@@ -47,7 +48,7 @@ class ArchivedItems:
 
         Store format 1 kept no fingerprints, so there a digest past a redacted item is not found.
         """
-        start, walk = checkpoint.folded_items, resumed_at(checkpoint.fold, self.format)
+        start, walk = self.fold_of(checkpoint), resumed_at(checkpoint.fold, self.format)
         if digest == walk.seed:
             return start
         for position, item in enumerate(self.items(start, self.ends.get(checkpoint.segment)), start + 1):
@@ -55,6 +56,19 @@ class ArchivedItems:
             if walk.seed == digest:
                 return position
         return None
+
+    def fold_of(self, checkpoint: Checkpoint) -> int:
+        """Its own count is of the client's items, which is too low if the client has since dropped some reasoning."""
+        counted, end = checkpoint.folded_items, self.ends.get(checkpoint.segment)
+        if end is None:
+            return counted
+        if (
+            resumed_at(checkpoint.fold, self.format).head_after(self.items(counted, end))
+            == self.digests[checkpoint.segment]
+        ):
+            return counted
+        found = History(checkpoint.account, self.format).extended(list(self.items(0, end))).position(checkpoint.fold)
+        return counted if found is None else found
 
 
 @dataclass(slots=True)
@@ -91,7 +105,7 @@ def cursor_position(store: Store, chain: ArchivedItems, checkpoint: Checkpoint) 
         return position
     # A cursor that is past its fold lies where the last step ended, in the request that installed it.
     own = chain if checkpoint.segment in chain.ends else read_chain(store, checkpoint.segment, chain.format)
-    start = checkpoint.folded_items
+    start = own.fold_of(checkpoint)
     return start + steps.settled(list(own.items(start, own.ends.get(checkpoint.segment))))
 
 
@@ -110,6 +124,7 @@ def read_chain(store: Store, segment_id: str, format: Format) -> ArchivedItems:
             text = segment.items.decode()
             chain.raw += [text[start:end].encode() for _, start, end in jsonio.elements(text, text.index("[") + 1)]
             chain.ends[segment.id], chain.digest = len(chain.raw), segment.digest
+            chain.digests[segment.id] = segment.digest
             chain.redacted |= segment.redacted
     return chain
 

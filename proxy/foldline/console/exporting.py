@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from foldline.console.archive import Archive, cursor_position, format_of, items_in, read_archive, resumed_at
-from foldline.context import recall
+from foldline.context import outline, recall
 from foldline.context.hidden_calls import HiddenCalls, spliced
 from foldline.context.history import History
 from foldline.context.view import LoadedCheckpoint, View
@@ -19,7 +19,8 @@ from foldline.formats.items import Item, Kind
 from foldline.formats.protocols import Format
 from foldline.formats.responses.compaction_items import is_sealed
 from foldline.responses.sealed_items import Seals
-from foldline.store import Store
+from foldline.state.accounts import Identity
+from foldline.store import Store, continuity
 from foldline.store.records import Checkpoint, Conversation
 
 _C1_CONTROL = re.compile(rb"\xc2([\x80-\x9f])")  # JSON allows these unescaped, and some terminals obey them
@@ -52,12 +53,14 @@ def compacted_request(store: Store, conversation: Conversation, path: Path) -> t
     checkpoint = store.checkpoint(conversation.checkpoint)
     if not checkpoint:
         return envelope.body(history.preamble + history.items, {}), ["It has no checkpoint, so nothing is folded."]
+    histories = history, _untidied(store, conversation, envelope, history)
     while checkpoint:
         loaded = LoadedCheckpoint.of(checkpoint, history)
-        if (cursor := loaded.cursor_in(history)) is not None:
-            view = View(history, loaded, cursor, _hidden_calls(store, checkpoint, history))
-            notes = [_MENTIONS_RECALL] * (recall.NAME.encode() in checkpoint.replacement)
-            return _body(envelope, view.items(), format, notes)
+        for each in histories:
+            if (cursor := loaded.cursor_in(each)) is not None:
+                view = View(each, loaded, cursor, _hidden_calls(store, checkpoint, each))
+                notes = [_MENTIONS_RECALL] * (recall.NAME.encode() in checkpoint.replacement)
+                return _body(envelope, view.items(), format, notes)
         checkpoint = store.checkpoint(checkpoint.previous)
     raise ConfigError(
         f"no checkpoint of {conversation.id} matches {path}: its older messages were changed, or are another's"
@@ -93,6 +96,13 @@ def _read_request(store: Store, conversation: Conversation, path: Path) -> tuple
     return envelope, history
 
 
+def _untidied(store: Store, conversation: Conversation, envelope: Envelope, history: History) -> History:
+    """With the digests that it had before its client cleared old outputs, as the proxy would give it."""
+    key = Identity(conversation.account, "", (), conversation.realm).outline_key(envelope.end_user, history.format)
+    marks = continuity.marks(store.database, conversation.id)
+    return history.restated(conversation.account, *outline.aligned(history, outline.states(history.items, key), marks))
+
+
 def _body(envelope: Envelope, items: list[Item], format: Format, notes: list[str]) -> tuple[bytes, list[str]]:
     """Without the proxy, the history and tools aren't those that bound reasoning was made after."""
     portable = [item for item in items if not (format.binds_reasoning and item.kind is Kind.REASONING)]
@@ -119,5 +129,5 @@ def _compacted(store: Store, archive: Archive, checkpoint: Checkpoint) -> list[I
 
 
 def _hidden_calls(store: Store, checkpoint: Checkpoint, history: History) -> dict[bytes, HiddenCalls]:
-    found = store.splices(checkpoint.tenant, history.digests)
+    found = store.splices(checkpoint.tenant, history.newest_first())
     return {splice.digest: HiddenCalls.load(splice.exchange, history.format) for splice in found}
