@@ -18,7 +18,8 @@ SOURCES = {
     "chain": "Chained",
     "websocket": "Chained",
     "conversation": "InConversation",
-} | {name: "WholeHistory" for name in FORMATS if name != "responses"}
+    "messages": "MessagesHistory",
+} | {name: "WholeHistory" for name in FORMATS if name not in ("responses", "messages")}
 
 
 class Served(NamedTuple):

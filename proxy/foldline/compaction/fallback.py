@@ -160,6 +160,7 @@ class Fallback:
         caller, envelope = request.caller, request.envelope
         body = envelope.body(items, {**prompt.with_rules, **prompt.with_recall, **call.changes})  # as the cache has it
         headers = {**envelope.own_call_headers(caller.seen, model), **call.headers, PURPOSE_HEADER: call.purpose}
+        headers.update(envelope.headers_for(items, call.changes, caller.seen))
         estimate = total_tokens(items) + envelope.tokens
         guessed = round(estimate * self._limits.ratio((request.tenant, model)))
         patience = min(caller.upstream.timeout, _LONGEST_CALL, request.started + LONGEST_WAIT - time.monotonic())
@@ -178,7 +179,7 @@ class Fallback:
         self._limits.learn_from_own_call(prompt, model, estimate, outcome, is_stated=is_stated)
         if outcome.overflow:
             metrics.OVERFLOWS.inc()
-        elif outcome.status < 300:
+        if outcome.status < 300 and (outcome.succeeded or not outcome.overflow):
             usage = outcome.usage if outcome.usage.input else Usage(guessed, 0, total_tokens(outcome.output))
             await self._bill(prompt, call.purpose, model, usage)
         return outcome

@@ -56,7 +56,7 @@ class Installer:
         state, live = request.conversation, set(request.history.digests[built.folded.position :])
         state.hidden_calls = {key: calls for key, calls in state.hidden_calls.items() if key in live}
         loaded = LoadedCheckpoint(checkpoint, built.items, built.folded.notes)
-        view = View(request.history, loaded, built.cursor, state.hidden_calls)
+        view = View(request.history, loaded, built.cursor, state.hidden_calls, prompt.view.stale_reasoning)
         new = replace(prompt, view=view, installed_by=decision.trigger)
         sizes_seen = checkpoint.tokens_before, checkpoint.tokens_after = (
             pressure.tokens,

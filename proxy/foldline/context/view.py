@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 from foldline.context.hidden_calls import HiddenCalls, spliced
 from foldline.context.history import History
 from foldline.context.notes import Notes
+from foldline.formats import steps
 from foldline.formats.items import Item, Kind, total_tokens
 from foldline.formats.stored import decode_stored
 from foldline.store.records import Checkpoint
@@ -49,6 +50,7 @@ class View(NamedTuple):
     checkpoint: LoadedCheckpoint | None = None
     cursor: int = 0  # the raw items from here on follow the replacement
     hidden_calls: Mapping[bytes, HiddenCalls] = MappingProxyType({})
+    stale_reasoning: int = 0  # the upstream no longer takes the reasoning among this many raw items
 
     @property
     def checkpoint_id(self) -> str:
@@ -67,7 +69,12 @@ class View(NamedTuple):
 
     def between(self, start: int, end: int | None = None) -> list[Item]:
         """Raw items, with the hidden calls among them put back."""
-        return spliced(self.history, start, len(self.history) if end is None else end, self.hidden_calls)
+        end = len(self.history) if end is None else end
+        if start >= self.stale_reasoning:
+            return spliced(self.history, start, end, self.hidden_calls)
+        middle = min(self.stale_reasoning, end)
+        stale = spliced(self.history, start, middle, self.hidden_calls)
+        return steps.detached(stale) + spliced(self.history, middle, end, self.hidden_calls)
 
     def past_preamble(self) -> list[Item]:
         return self.replacement + self.between(self.cursor)

@@ -51,7 +51,7 @@ class Checkpoints:
         state.hidden_calls, state.is_current = hidden_calls | state.hidden_calls, False
         found += [state.checkpoint] if state.checkpoint else []
         found.sort(key=lambda each: (history.position(each.record.anchor) or 0, each.record.created_at), reverse=True)
-        other_family, view = False, View(history, hidden_calls=state.hidden_calls)
+        other_family, view = False, _view_from(request, None, 0)
         for checkpoint in found:
             other_family |= not _is_readable(checkpoint.record, request)
             if matching := _view(request, checkpoint):
@@ -90,7 +90,13 @@ def _view(request: Request, checkpoint: LoadedCheckpoint | None) -> View | None:
     if checkpoint:
         suits = checkpoint.record.tenant == request.tenant and _is_readable(checkpoint.record, request)
         cursor = checkpoint.cursor_in(request.history) if suits else None
-    return None if cursor is None else View(request.history, checkpoint, cursor, request.conversation.hidden_calls)
+    return None if cursor is None else _view_from(request, checkpoint, cursor)
+
+
+def _view_from(request: Request, checkpoint: LoadedCheckpoint | None, cursor: int) -> View:
+    state, history = request.conversation, request.history
+    stale = history.position(*state.stale_reasoning) if state.stale_reasoning else 0
+    return View(history, checkpoint, cursor, state.hidden_calls, stale or 0)
 
 
 def _stored(store: Store, request: Request) -> tuple[list[LoadedCheckpoint], dict[bytes, HiddenCalls]]:

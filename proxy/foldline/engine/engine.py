@@ -36,6 +36,7 @@ from foldline.state.accounts import Accounts
 from foldline.state.continuity import Continuity
 from foldline.state.conversations import Conversations
 from foldline.state.limits import Limits
+from foldline.state.prompt import Prompt
 from foldline.state.request import Request
 from foldline.state.sessions import IGNORES_USAGE, Sessions
 from foldline.store import Store
@@ -59,7 +60,7 @@ class Engine:
         continuity = Continuity(records, cache_bytes // 16)
         finder = Finder(accounts, conversations, continuity, Sessions(records), records)
         self.resolver = Resolver(policies, accounts, bodies, finder, windows, limits, records)
-        self._checkpoints, self._quotas, self.orders = Checkpoints(records, limits), Quotas(records), Orders(records)
+        self.checkpoints, self._quotas, self.orders = Checkpoints(records, limits), Quotas(records), Orders(records)
 
         self._hooks = hooks = Hooks(records, accounts, limits)
         fallback = Fallback(native, records, accounts, windows, limits)
@@ -98,22 +99,29 @@ class Engine:
 
     async def _answer(self, request: Request, source: HistorySource, sink: Sink, entry: LogEntry) -> None:
         threshold = source.client_threshold(request)
-        prompt = entry.prompt = await self._checkpoints.prompt_for(
+        prompt = entry.prompt = await self.checkpoints.prompt_for(
             request, threshold, is_counted=source.loaded.is_counted
         )
         await self._quotas.check(request.settings.quota, request.spender, request.conversation.record.root)
         if source.compact_for_client:
             entry.status = await source.compact_for_client(prompt.exact(), sink)
             return
-        decision = self.compactor.decide(prompt, order=await self.orders.take(prompt))
+        decision = await self._decide(prompt, source)
         prompt = await self.compactor.compact(prompt, None if _is_premature(request, decision) else decision)
         await self.forwarding(prompt, source, sink, entry).run()
 
     async def _answer_in_shadow(self, request: Request, source: HistorySource, sink: Sink, entry: LogEntry) -> None:
-        prompt = await self._checkpoints.prompt_for(request, None, is_counted=source.loaded.is_counted)
-        decision = self.compactor.decide(prompt, order=await self.orders.take(prompt))
+        prompt = await self.checkpoints.prompt_for(request, None, is_counted=source.loaded.is_counted)
+        decision = await self._decide(prompt, source)
         prompt = await self.compactor.compact(prompt, decision)
         await self.forwarding(shadow.untouched(prompt), source, sink, entry).run()
+
+    async def _decide(self, prompt: Prompt, source: HistorySource) -> Decision | None:
+        """A request beside the conversation takes no order, and is compacted only if it must be."""
+        if not source.loaded.is_aside:
+            return self.compactor.decide(prompt, order=await self.orders.take(prompt))
+        decision = self.compactor.decide(prompt)
+        return decision if decision and decision.need is Need.NOW else None
 
     async def admit_ungoverned(self, caller: Caller, what: str, model: str = "") -> None:
         """Raises ApiError if policy refuses a generation that Foldline can't compact."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from foldline.context import claude_code
 from foldline.context.history import History
 from foldline.engine.ports import LoadedHistory
 from foldline.formats.envelope import Envelope
@@ -46,6 +47,9 @@ class Finder:
         if found.state.is_new and found.state.record.parent in ("", history.expanded_from):
             found = await self._by_session(found, caller, identity, envelope, loaded, window)
         history, state = found
+        if claude_code.subagent(caller.seen) and not (state.is_new or claude_code.SUBAGENT in state.record.label):
+            # It has inherited its parent's history, and the parent will go on from there too.
+            state.record, state.before, state.prepared, state.archived = forked(state.record), None, None, None
         if loaded.known_by and state.is_new and not state.is_current:
             # The store drops whatever belongs to an erased conversation, so going on under its id writes nothing back.
             erased = await self._store.read(self._store.sync.erased_conversation, history.account, loaded.known_by)

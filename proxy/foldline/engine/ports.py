@@ -68,6 +68,7 @@ class LoadedHistory(NamedTuple):
     allows_recall: bool = True
     generates: bool = True  # false for a request that only warms a cache
     reaches_upstream: bool = True  # false where Foldline answers it, which proves nothing about the credential
+    is_aside: bool = False  # a question about the history, which the conversation will go on without
     keeps_answer: bool = False  # `record` must run before the client sees the answer end
     may_detach: bool = False  # the client may leave once the answer has an id, and fetch it later
     look_up: Callable[[str], Awaitable[None]] | None = None  # finds what its items refer to, in one account's records

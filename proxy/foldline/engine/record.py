@@ -42,7 +42,7 @@ class Recorder:
 
     def accept(self, prompt: Prompt, loaded: LoadedHistory) -> None:
         """Called once, before the client sees anything of an answer."""
-        if loaded.generates:
+        if loaded.generates and not loaded.is_aside:
             self._conversations.claim(prompt.request.conversation, prompt.request.history)
         self._deferred.add(partial(self._remember, prompt, loaded))
 
@@ -109,6 +109,8 @@ class Recorder:
         request = prompt.request
         if loaded.reaches_upstream:
             self._accounts.accepted[request.account] = True
+        if loaded.is_aside:
+            return
         self._bodies.remember(request.body, request.extends)
         if loaded.generates and request.store_generation == self._store.generation:
             self._conversations.remember(request.conversation, request.history)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from foldline import faults, policy
 from foldline.codec.jsonio import MAX_DEPTH
-from foldline.context import body_cache, clients
+from foldline.context import body_cache, claude_code, clients
 from foldline.context.body_cache import Body, BodyCache
 from foldline.context.history import History
 from foldline.engine.finder import Finder
@@ -77,7 +77,8 @@ class Resolver:
             before = self._limits.for_input((tenant, earlier), stated, cap)
             if before is None or before > (self._limits.for_input((tenant, model), windows, cap) or 0):
                 larger_model = earlier
-        known_limit = None if self._windows.chosen(in_force, model) else clients.own_limit(caller.seen, model)
+        own_limit = clients.own_limit(caller.seen, model) or claude_code.own_limit(caller.seen, model)
+        known_limit = None if self._windows.chosen(in_force, model) else own_limit
         request = Request(
             id=request_id,
             caller=caller,

@@ -5,6 +5,8 @@ from dataclasses import replace
 from foldline import metrics
 from foldline.compaction.compactor import Compactor
 from foldline.engine.ports import HistorySource
+from foldline.formats import steps
+from foldline.formats.items import Kind
 from foldline.formats.outcome import Outcome
 from foldline.formats.overflow import Overflow
 from foldline.state.limits import Limits
@@ -31,6 +33,8 @@ class Retrier:
             return await self._compactor.compact(repaired, self._compactor.decide(repaired.exact()))
         if not prompt.request.can_compact:
             return None
+        if outcome.rejects_reasoning:
+            return await without_stale_reasoning(prompt)
         prompt = prompt.exact()
         if _rejects_checkpoint(prompt, outcome):
             bare = await prompt.with_view(prompt.view._replace(checkpoint=None, cursor=0))
@@ -49,6 +53,22 @@ class Retrier:
         pressure = self._limits.pressure(prompt)
         can_drop_recall = sent_recall and pressure.tokens > (pressure.limit or 0)
         return smaller if smaller is not prompt or can_drop_recall else None
+
+
+async def without_stale_reasoning(prompt: Prompt) -> Prompt | None:
+    """With no reasoning from before now, here and in later requests. None if Foldline can't have been the cause.
+
+    A refusal names only the first bad block, and no gap may open among the rest, so all of them go.
+    """
+    view, state = prompt.view, prompt.request.conversation
+    was_changed = (
+        view.checkpoint or view.hidden_calls or view.stale_reasoning or prompt.rules or state.record.checkpoint
+    )
+    if prompt.would_be or not (was_changed and any(item.kind is Kind.REASONING for item in prompt.items())):
+        return None
+    state.stale_reasoning = view.history.head, len(view.history)
+    bare = replace(prompt, earlier_rounds=steps.detached(prompt.earlier_rounds))
+    return await bare.with_view(view._replace(stale_reasoning=len(view.history)))
 
 
 def _rejects_checkpoint(prompt: Prompt, outcome: Outcome) -> bool:

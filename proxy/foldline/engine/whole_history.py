@@ -31,7 +31,7 @@ class WholeHistory:
     def outgoing(self, prompt: Prompt, changes: Changes) -> tuple[list[Item], Changes] | None:
         view = prompt.view
         is_changed = changes or prompt.rules or view.checkpoint or view.hidden_calls or view.history.expanded_from
-        return (prompt.items(), changes) if is_changed else None
+        return (prompt.items(), changes) if is_changed or view.stale_reasoning else None
 
     def repair(self, prompt: Prompt) -> Prompt | None:
         return None

@@ -122,6 +122,10 @@ class Envelope(ABC):
         """The headers to set on a call of Foldline's to `model`. An empty value removes one."""
         return {}
 
+    def headers_for(self, items: Sequence[Item], changes: Changes, seen: Mapping[str, str]) -> Mapping[str, str]:
+        """The headers without which the upstream would refuse these items or changes."""
+        return {}
+
     def turn_context(self, preamble: Sequence[Item]) -> Json:
         """The model, instructions and tools, without any credential."""
         kept = {name: self.values[name] for name in self.context_fields if name in self.values}

@@ -68,6 +68,16 @@ class Outcome(ABC):
         return False
 
     @property
+    def rejects_reasoning(self) -> bool:
+        """Some reasoning was made after another history than the one that was sent."""
+        return False
+
+    @property
+    def filled_window(self) -> int:
+        """The model's window in tokens, if the answer was stopped by running into it; else 0."""
+        return 0
+
+    @property
     def overflow(self) -> Overflow | None:
         return overflow_in(self.status, self.error) if self.error or self.status >= 400 else None
 

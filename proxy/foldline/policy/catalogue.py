@@ -1,11 +1,12 @@
-"""What is known of OpenAI's models, whose model list doesn't state their windows.
+"""What is known of OpenAI's models, whose model list doesn't state their windows, and of Claude behind a gateway.
 
 A guess that is too high is put right by the first overflow, and one that is too low never is. So a family covers its
-variants, but a version that isn't listed is unknown.
+variants, but a version of OpenAI's that isn't listed is unknown.
 """
 
 import re
 
+from foldline.codec.claude import claude_version
 from foldline.policy.settings import ModelLimits
 
 _FAMILIES = {
@@ -21,6 +22,12 @@ _FAMILIES = {
         ("gpt-5.6", "gpt-6", "gpt-6.1", "gpt-6.2", "gpt-6.3"), ModelLimits(window=922_000, comp_hash="3000")
     ),
 }
+# By the first version that has each, newest first.
+_CLAUDE = {
+    (4, 6): ModelLimits(window=1_000_000),
+    (4, 5): ModelLimits(window=200_000),
+    (0, 0): ModelLimits(window=200_000, shared=True),
+}
 # These borrow a family's name, and have windows of their own.
 _OTHER_PRODUCTS = {"chat", "audio", "realtime", "transcribe", "tts", "spark"}
 _NAME = re.compile(
@@ -30,6 +37,8 @@ _NAME = re.compile(
 
 def known_model(model: str) -> ModelLimits | None:
     """By its name, a variant's or a dated snapshot's, with or without `openai/` in front."""
+    if any(version := claude_version(model)):
+        return next(limits for since, limits in _CLAUDE.items() if version >= since)
     match = _NAME.fullmatch(model.lower())
     if not match or _OTHER_PRODUCTS.intersection((match[2] or "").split("-")):
         return None

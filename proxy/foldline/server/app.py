@@ -15,7 +15,9 @@ from foldline.codec import tokens
 from foldline.console.dashboard import dashboard, to_dashboard
 from foldline.engine.engine import Engine
 from foldline.errors import ConfigError
+from foldline.formats.messages.format import MESSAGES
 from foldline.formats.responses.format import RESPONSES
+from foldline.messages import on_demand
 from foldline.policy import Policy, PolicySource
 from foldline.responses import remote_producers
 from foldline.responses.api import ResponsesApi
@@ -106,7 +108,8 @@ async def serving(options: Options, listener: socket.socket | None = None) -> As
         router = Router(options.upstream, options.anthropic_upstream, policies, options.timeout)
         stack.push_async_callback(router.close)
         cache_bytes = options.cache_mb << 20
-        engine = Engine(store, policies, {RESPONSES.name: remote_producers.PRODUCERS}, options.window, cache_bytes)
+        native = {RESPONSES.name: remote_producers.PRODUCERS, MESSAGES.name: on_demand.PRODUCERS}
+        engine = Engine(store, policies, native, options.window, cache_bytes)
         stack.push_async_callback(engine.close)
         routes = Routes(engine, ResponsesApi(engine, cache_bytes), router, policies, options.door)
         proxy = Proxy(origin_of(listener), router, store, engine, token_for(options, store))

@@ -1,6 +1,7 @@
 """Route each request under the API's base: to the engine, to a WebSocket, or straight through."""
 
 import asyncio
+from functools import partial
 
 import structlog
 from aiohttp import web
@@ -16,6 +17,7 @@ from foldline.formats.messages.format import MESSAGES
 from foldline.formats.protocols import Format
 from foldline.formats.responses import endpoints
 from foldline.formats.responses.format import RESPONSES
+from foldline.messages.api import COUNT_TOKENS, MessagesApi
 from foldline.policy import PolicySource, Settings
 from foldline.responses.api import ResponsesApi
 from foldline.responses.websocket.connection import Connection
@@ -37,6 +39,7 @@ class Routes:
     ) -> None:
         self._engine, self._responses, self._router = engine, responses, router
         self._policies, self._door = policies, door
+        self._messages = MessagesApi(engine, door)
         self._sockets: set[Connection] = set()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
@@ -69,6 +72,8 @@ class Routes:
         upgrades = request.headers.get("upgrade", "").lower() == "websocket"
         if request.method == "POST" and (format := RESPONSES if endpoint == endpoints.COMPACT else address.format):
             return await self._govern(request, caller, address, format, sink)
+        if request.method == "POST" and endpoint == COUNT_TOKENS:
+            return await self._count_tokens(request, caller, path, sink)
         if upgrades and endpoint == endpoints.CREATE:
             return await self._converse(request, caller)
         body = None
@@ -103,10 +108,23 @@ class Routes:
         try:
             if format is RESPONSES:
                 await self._responses.respond(self._door, caller, data, transport, sink, compacts=compacts)
+            elif format is MESSAGES:
+                await self._messages.respond(caller, data, partial(HttpTransport, path=path, received=received), sink)
             else:
                 await self._engine.respond(Incoming(self._door, format, caller, data, whole_history), sink)
         except UnreadableError:
             await self._engine.admit_ungoverned(caller, "a body that isn't a JSON object in UTF-8")
+            return await passthrough.relay(request, caller, path, received)
+        return sink.answered
+
+    async def _count_tokens(
+        self, request: web.Request, caller: Caller, path: str, sink: HttpSink
+    ) -> web.StreamResponse:
+        received, data = await request_body.read(request)
+        connect = partial(HttpTransport, path=path, received=received, may_stream=False)
+        try:
+            await self._messages.count_tokens(caller, data, connect, sink)
+        except UnreadableError:
             return await passthrough.relay(request, caller, path, received)
         return sink.answered
 

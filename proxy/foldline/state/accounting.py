@@ -6,7 +6,7 @@ from dataclasses import replace
 import structlog
 
 from foldline import metrics
-from foldline.context import clients
+from foldline.context import claude_code, clients
 from foldline.context.decision import Decision, phase
 from foldline.formats.outcome import Usage
 from foldline.state.conversations import new_id
@@ -28,7 +28,7 @@ def conversation(prompt: Prompt) -> Conversation:
         account_name=request.resolved.account_name if is_own else state.record.account_name,
         realm=request.identity.realm,
         session=session_of(request.account, request.envelope.end_user, seen),
-        label=request.redact(clients.label(seen))[:200] or state.record.label,
+        label=request.redact(claude_code.label(seen, clients.label(seen)))[:200] or state.record.label,
         client=request.redact(seen.get("user-agent", ""))[:200],
         model=request.redact(request.model),
         format=request.format.name,

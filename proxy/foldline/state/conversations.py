@@ -49,6 +49,7 @@ class ConversationState:
     archived: tuple[str, bytes] | None = None  # the last segment and the digest at its end
     place: Place | None = None
     refused_fields: frozenset[str] = frozenset()  # optional ones of Foldline's that the upstream doesn't take
+    stale_reasoning: tuple[bytes, int] | None = None  # the digest and position up to which the upstream refuses it
     answer_id: str = ""  # of the latest answer that the upstream stored
 
     @property
@@ -58,6 +59,10 @@ class ConversationState:
 
 def new_id() -> str:
     return secrets.token_hex(8)
+
+
+def tenant_of(record: Conversation) -> str:
+    return record.head[_DIGEST:].decode()
 
 
 def _weight(state: ConversationState) -> int:

@@ -8,6 +8,7 @@ that a wrong one doesn't last. A request that holds content of unknown size teac
 import structlog
 from cachetools import LRUCache, TTLCache
 
+from foldline.codec.claude import token_ratio
 from foldline.context import counting, decision, recall, sizes
 from foldline.context.budgets import TokenBudget
 from foldline.context.counting import ReportedUsage
@@ -44,7 +45,7 @@ class Limits:
 
     def ratio(self, key: Key) -> float:
         """The upstream's count, over Foldline's estimate."""
-        return self._ratios.get(key, 1.0)
+        return self._ratios.get(key) or token_ratio(key[1])
 
     def for_input(self, key: Key, stated: list[Window], output_cap: int) -> int | None:
         return min((each.for_input(output_cap) for each in [*stated, self._windows.get(key)] if each), default=None)
@@ -94,6 +95,10 @@ class Limits:
             most = overflow.window if 0 < overflow.window < sent else max(int(sent * _AFTER_OVERFLOW), 1)
             size = size.lowered(Size(**{overflow.measure: most}))
         return Ceiling(min(filter(None, (tokens, old.tokens)), default=0), size, overflow.certain, is_unseen)
+
+    def learn_window(self, prompt: Prompt, tokens: int) -> None:
+        """The upstream stopped an answer at the end of the model's window."""
+        self._learn(_key(prompt), Window(tokens))
 
     def learn_from_answer(self, prompt: Prompt, sent: int, reported: ReportedUsage | None) -> None:
         """The upstream took a prompt of `sent` tokens."""

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 from functools import lru_cache
+from urllib.parse import quote
 
 from cachetools import TTLCache
 
@@ -77,6 +78,8 @@ class StatedWindows:
     async def _discover(self, caller: Caller, account: str, model: str) -> Window | None:
         try:
             async with asyncio.timeout(_LISTING_PATIENCE) as deadline:
+                if "anthropic-version" in caller.headers and (window := await _ask_anthropic(caller, model)):
+                    return window
                 status, listing = await caller.fetch("models")
                 if tokens := _listed_tokens(listing, model):
                     return Window(tokens, shared=True)
@@ -97,6 +100,12 @@ def _listed_tokens(listing: Json, model: str) -> int:
     entry = next((entry for entry in models if entry.get("id") == model or len(models) == 1), {})
     stated = [*map(entry.get, _WINDOW_FIELDS), as_object(entry.get("meta")).get("n_ctx")]  # the last is llama.cpp's
     return max(map(as_count, stated))
+
+
+async def _ask_anthropic(caller: Caller, model: str) -> Window | None:
+    """Its list comes in pages and lacks aliases, so the one model is asked for. The output cap isn't taken off."""
+    _, described = await caller.fetch(f"models/{quote(jsonio.printable(model), safe='')}")
+    return Window(tokens) if (tokens := as_count(described.get("max_input_tokens"))) else None
 
 
 async def _ask_ollama(caller: Caller, model: str, deadline: asyncio.Timeout) -> Window | None:

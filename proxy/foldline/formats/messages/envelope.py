@@ -1,15 +1,15 @@
 """The fields of a request to create a message, and what Foldline changes in them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from foldline.codec import jsonio
+from foldline.codec.claude import claude_version
 from foldline.codec.jsonio import Json, as_count, as_list, as_object, as_text
 from foldline.formats.envelope import Changes, Envelope
-from foldline.formats.items import Item, part_text
-from foldline.formats.messages import grouping, markers
+from foldline.formats.items import Item, Kind, part_text
+from foldline.formats.messages import compaction, grouping, markers
 from foldline.formats.messages.items import MARKER, markers_in
-from foldline.formats.messages.models import claude_version
 
 CONTEXT_MANAGEMENT = "context_management"
 
@@ -59,6 +59,8 @@ class MessagesEnvelope(Envelope):
     def with_rules(self, text: str, preamble: list[Item]) -> tuple[list[Item], Changes]:
         """They come last, because the API knows Claude Code's first block by its position."""
         given, rules = self.values.get("system"), jsonio.dumps({"type": "text", "text": text})
+        if self.is_delta and not given:  # the thread has them already
+            return preamble, {}
         if as_text(given).strip():
             opening = b'[{"type":"text","text":%b},' % self.encoded["system"]
         else:
@@ -77,6 +79,10 @@ class MessagesEnvelope(Envelope):
         edits = as_list(given.get("edits"))
         kept = [edit for edit in edits if is_kept(as_text(as_object(edit).get("type")))]
         return {} if kept == edits else {CONTEXT_MANAGEMENT: jsonio.dumps(given | {"edits": kept}) if kept else None}
+
+    def headers_for(self, items: Sequence[Item], changes: Changes, seen: Mapping[str, str]) -> Mapping[str, str]:
+        is_signed = any(item.kind is Kind.COMPACTION and b'"signature"' in item.raw for item in items)
+        return compaction.with_beta(seen) if is_signed or changes.get(compaction.FIELD) else {}
 
     def without_format(self) -> Changes:
         return {"output_format": None, **self._without("output_config", "format")}

@@ -39,14 +39,14 @@ def _in_order(pieces: list[_Piece]) -> Iterator[_Piece]:
     waiting: list[_Piece] = []
     last: _Piece | None = None
     for piece in pieces:
-        if piece.role == "system" and (waiting or piece.items[0].type != SETTINGS):  # settings may stand anywhere
+        if piece.role == "system":
             waiting.append(piece)
             continue
         if waiting and piece.role == "assistant" and last and _may_precede_system(last):
             yield from waiting
             waiting = []
         yield piece
-        last = last if piece.role == "system" else piece
+        last = piece
     yield from waiting
 
 
@@ -58,10 +58,16 @@ def _may_precede_system(piece: _Piece) -> bool:
 def _joined(role: str, items: list[MessagesItem]) -> bytes:
     opening, settings = b'{"role":"%b","content":[' % role.encode(), Json()
     blocks = []
-    for item in items:
+    for item in _results_first(items):
         if item.type == SETTINGS:
             settings |= as_object(item.value["output_config"])
         else:
             blocks.append(item.encoded_blocks)
     closing = b'],"output_config":%b}' % jsonio.dumps(settings) if settings else b"]}"
     return opening + b",".join(blocks) + closing
+
+
+def _results_first(items: list[MessagesItem]) -> list[MessagesItem]:
+    """A message may hold one result for a call, so a running call's later one takes the place of its earlier."""
+    results = {item.call_id: item for item in items if item.kind is Kind.RESULT}
+    return [*results.values(), *(item for item in items if item.kind is not Kind.RESULT)]

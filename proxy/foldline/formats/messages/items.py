@@ -36,7 +36,7 @@ _ECHO_NOISE = frozenset({MARKER, "citations", "caller", "parsed_output"})
 # Fields that the upstream checks, and that hold none of the conversation's text.
 _STRUCTURE = frozenset({"type", "role", "id", "tool_use_id", "signature", "encrypted_content", "encrypted_index"})
 _PATCH, _MOST_PATCHES, _OLDER_MOST_PATCHES, _TOKENS_A_PAGE = 28, 4_784, 1_568, 2_500
-_SEAL_OVERHEAD, _SEALED_TOKEN = 400, 5.5  # characters of base64
+_SEAL_OVERHEAD, _SEALED_TOKEN = 1_100, 6  # characters of base64; a low guess, which reported usage makes up for
 
 
 class MessagesItem(Item):

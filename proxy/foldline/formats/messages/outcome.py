@@ -1,5 +1,6 @@
 """How one call for a message ended."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from foldline.formats.overflow import Overflow
 INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 _WINDOW_FULL = "model_context_window_exceeded"
+_DATA = re.compile(rb"\ndata:(.*)")
+_ANSWERS_SHARE = 0.15  # of the window: what the usual threshold leaves free
 _APPENDED = ("text", "thinking", "partial_json")  # any other field of a delta replaces the block's
 
 
@@ -41,14 +44,24 @@ class MessagesOutcome(Outcome):
         return self.stop_reason in ("max_tokens", _WINDOW_FULL)
 
     @property
+    def filled_window(self) -> int:
+        return self.context_tokens + self.usage.output if self.stop_reason == _WINDOW_FULL else 0
+
+    @property
     def overflow(self) -> Overflow | None:
-        if self.stop_reason == _WINDOW_FULL and not self.error:
-            return Overflow(self.context_tokens + self.usage.output, input_tokens=self.context_tokens)
+        """An answer that ran into the window counts only if it was the input that left it too little room."""
+        if (window := self.filled_window) and self.usage.output <= window * _ANSWERS_SHARE:
+            return Overflow(window, input_tokens=self.context_tokens)
         return super().overflow
 
     @property
     def could_be_overflow(self) -> bool:
-        return self.stop_reason == _WINDOW_FULL or super().could_be_overflow
+        return bool(self.filled_window and self.overflow) or super().could_be_overflow
+
+    @property
+    def rejects_reasoning(self) -> bool:
+        """Only this sentence tells a changed history from a damaged signature."""
+        return "bound to a different conversation" in as_text(self.error.get("message"))
 
     @property
     def rejects_compaction_item(self) -> bool:
@@ -61,6 +74,10 @@ class MessagesOutcome(Outcome):
     @property
     def output(self) -> list[Item]:
         return self._final_output if self.ended else self._output()
+
+    @property
+    def compactions(self) -> list[Item]:
+        return super().compactions if self.has_hosted_blocks else []
 
     @property
     def final_text(self) -> str:
@@ -114,9 +131,15 @@ def _input_of(counts: Json) -> int:
     return sum(as_count(counts.get(name)) for name in INPUT_COUNTS)
 
 
+def _events(stream: bytes) -> list[Json]:
+    """Read as one array, which is several times quicker. That fails if an event is damaged, or takes several lines."""
+    whole = jsonio.load_object(b'{"events":[%b]}' % b",".join(_DATA.findall(b"\n" + stream)))
+    return list(map(as_object, as_list(whole.get("events")))) or list(map(sse.payload, sse.split(stream)))
+
+
 def _assembled(stream: bytes) -> list[Json]:
     blocks: dict[int, tuple[Json, list[Json]]] = {}
-    for event in map(sse.payload, sse.split(stream)):
+    for event in _events(stream):
         index = as_count(event.get("index"))
         if event.get("type") == "content_block_start":
             blocks[index] = as_object(event.get("content_block")), []

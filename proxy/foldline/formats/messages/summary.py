@@ -8,15 +8,16 @@ from foldline.codec.jsonio import as_count, as_object
 from foldline.formats import steps
 from foldline.formats.envelope import Changes
 from foldline.formats.items import Item, Kind
-from foldline.formats.messages import markers
+from foldline.formats.messages import compaction, markers
 from foldline.formats.messages.envelope import CONTEXT_MANAGEMENT, MessagesEnvelope
 from foldline.formats.messages.items import message
 from foldline.formats.outcome import Outcome
 
 _NO_TOOLS = "\nCall no tool: answer in text."
 _MODEL_SPECIFIC = ("thinking", "output_config", "speed", "temperature", "top_p", "top_k", CONTEXT_MANAGEMENT)
-_NOT_FOR_OWN_CALLS = ("stop_sequences", "thread", "compaction")
+_NOT_FOR_OWN_CALLS = ("stop_sequences", "thread", compaction.FIELD)
 _LEAST_OUTPUT, _MOST_OUTPUT, _THINKING = 1_024, 4_096, 12_000  # tokens
+_ON_DEMAND_OUTPUT = 16_000  # the provider decides how long its own summary is
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,12 @@ class MessagesSummaryPlan:
         if self.is_plain:
             changes |= dict.fromkeys(_MODEL_SPECIFIC) | {"model": jsonio.dumps(self.model)}
         return changes
+
+    def on_demand(self, instructions: str | None) -> Changes:
+        """Has the upstream write the summary in its own way. It can't also be asked for other edits."""
+        asked = jsonio.dumps({"type": "summarize"} | ({"instructions": instructions} if instructions else {}))
+        cap = b"%d" % max(self._output_cap, _ON_DEMAND_OUTPUT)
+        return {**self.changes, compaction.FIELD: asked, CONTEXT_MANAGEMENT: None, "max_tokens": cap}
 
     @property
     def _output_cap(self) -> int:
