@@ -16,7 +16,7 @@ from foldline.formats.calls import leaves
 from foldline.formats.items import MEDIA_GONE, Item, Kind, part_text
 
 MEANINGS = {
-    "kept": "The model still has it, word for word. A harness’s reminders beside a user’s words may be gone.",
+    "kept": "The model still has it word for word, in place or quoted. Reminders that a harness added may be gone.",
     "cut": "The model has a part of it.",
     "folded": "The model has only what the checkpoint message says or quotes of it.",
     "written": "Foldline or the provider wrote it, to stand for what was folded.",
