@@ -122,6 +122,17 @@ async def test_a_trailing_reminder_breaks_neither_the_conversation_nor_its_check
     assert 1 <= len(set(map(window_of, client.replies))) - 1 == len(upstream.summaries) <= 4
 
 
+async def test_a_reminder_inside_the_last_message_does_not_either(start, upstream):
+    upstream.script = lambda call: f"Here is the change. {items.filler(100, call.tokens)}"
+    client = await start("chat_strict", tools=[])
+    await client.ask("Here is an example.")
+    client.native.reminder = "Reply with edit blocks."
+    for turn in range(24):
+        await client.ask(f"Change {turn}. {items.filler(150, turn)}")
+    assert len(set(map(conversation_of, client.replies))) == 1
+    assert 1 <= len(upstream.summaries) <= 4 and not upstream.refusals
+
+
 async def test_an_azure_deployment_gets_its_summaries_too(proxy, agent, upstream):
     running = await proxy(WINDOW, IN_ORDER, upstream=f"{upstream.origin}/openai/v1")
     client = await agent(running.url.removesuffix("/v1"), "chat")

@@ -17,7 +17,7 @@ from foldline.context.history import History
 from foldline.context.outline import Place, Traced
 from foldline.context.view import LoadedCheckpoint
 from foldline.formats import steps
-from foldline.formats.items import Kind
+from foldline.formats.items import BULKY_BYTES, Item, Kind
 from foldline.store import Store
 from foldline.store.async_store import AsyncStore
 from foldline.store.records import Conversation, Turn
@@ -37,6 +37,7 @@ class ConversationState:
     before: "ConversationState | None" = None
     head: bytes = b""  # set once the upstream accepts the request
     length: int = 0
+    last_message: Item | None = None  # set if the request ended in a short one of the user's
     keys: list[bytes] = field(default_factory=list)  # the digests that it is cached under
     successor: bytes | None = None  # the head of the request that went on from here
     stored_turn: Turn | None = None  # the step before, where only the store knew it
@@ -68,6 +69,7 @@ def tenant_of(record: Conversation) -> str:
 def _weight(state: ConversationState) -> int:
     made = state.checkpoint.record if state.checkpoint else None
     size = 2 * len(made.replacement) + len(made.memory) + len(made.turn_context) if made else 0
+    size += state.last_message.size if state.last_message else 0
     return 1_500 + (size + 20_000 * len(state.hidden_calls)) // len(state.keys)
 
 
@@ -126,6 +128,8 @@ class Conversations:
             if self._by_digest.get(key) is state.before:
                 del self._by_digest[key]
         state.before, state.length = None, history.lasting
+        ending = (item for item in history.items[-1:] if item.kind is Kind.USER and item.size < BULKY_BYTES)
+        state.last_message = next(ending, None)
         # Some clients end each request with a note that the next one lacks.
         for position in {history.lasting, steps.settled(history.items)} - {0}:
             self.mark(state, history.digest_at(position))
@@ -163,7 +167,15 @@ def forked(parent: Conversation) -> Conversation:
 def _follows(history: History, known: ConversationState, shared: int) -> bool:
     if history.position(known.head[:_DIGEST], known.length) is not None:
         return True
-    return shared < len(history) and history.items[shared].from_model
+    return (shared < len(history) and history.items[shared].from_model) or _lost_its_reminder(history, known, shared)
+
+
+def _lost_its_reminder(history: History, known: ConversationState, shared: int) -> bool:
+    """Some clients add a reminder to their last message, and take it off once that message has been answered."""
+    match history.items[shared : shared + 2]:
+        case [message, answer] if known.last_message and known.length == shared + 1 and answer.from_model:
+            return message.kind is Kind.USER and known.last_message.text.startswith(f"{message.text}\n")
+    return False
 
 
 def _shares_dialogue(history: History, request_end: int) -> bool:
