@@ -1,6 +1,7 @@
 """Blocks as items, and back."""
 
 import json
+from random import Random
 
 import pytest
 
@@ -161,3 +162,20 @@ def test_no_count_of_a_first_round_outlives_the_last():
     usage = ending["usage"]
     assert usage["cache_read_input_tokens"] and usage["cache_read_input_tokens"] + usage["input_tokens"] == 1_000
     assert (usage["output_tokens"], ending["delta"]["stop_reason"]) == (10, "end_turn")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_stream_is_read_alike_however_its_text_is_cut_and_spelt(seed):
+    random = Random(seed)
+    words = ['"', "\\", '"}}', "\n\n", "é😀", " ", "event: content_block_delta\ndata: ", "word"]
+    texts = [random.choices(words, k=40) for _ in range(2)]
+    given = stream({}, *[[text(""), *({"type": "text_delta", "text": each} for each in run)] for run in texts])
+    spellings = (
+        lambda frame: frame,
+        lambda frame: frame.replace(b'"}}\n', b'"}   }\n'),
+        lambda frame: frame.replace(b"\n", b"\r\n"),
+        lambda frame: sse.wrap(json.dumps(sse.payload(frame)).encode()),
+    )
+    reply = watching()
+    reply.feed(b"".join(random.choices(spellings, (8, 4, 1, 1))[0](frame) for frame in sse.split(given)))
+    assert reply.outcome.blocks == [text("".join(run)) for run in texts]

@@ -1,6 +1,7 @@
 """How one call for a message ended."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,7 +15,12 @@ from foldline.formats.overflow import Overflow
 INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 _WINDOW_FULL = "model_context_window_exceeded"
-_DATA = re.compile(rb"\ndata:(.*)")
+_TEXT_CLOSING = re.compile(rb'"\} *\} *\n\n')
+_TEXT_RUN = re.compile(
+    rb'(?P<opening>event: content_block_delta\ndata: \{"type": ?"content_block_delta", ?"index": ?\d+, ?"delta": ?'
+    rb'\{"type": ?"text_delta", ?"text": ?")%(rest)b(?:(?P=opening)%(rest)b)*+'
+    % {b"rest": rb'[^"\\\n]*+(?:\\.[^"\\\n]*+)*+' + _TEXT_CLOSING.pattern}
+)
 _ANSWERS_SHARE = 0.15  # of the window: what the usual threshold leaves free
 _APPENDED = ("text", "thinking", "partial_json")  # any other field of a delta replaces the block's
 
@@ -131,10 +137,18 @@ def _input_of(counts: Json) -> int:
     return sum(as_count(counts.get(name)) for name in INPUT_COUNTS)
 
 
-def _events(stream: bytes) -> list[Json]:
-    """Read as one array, which is several times quicker. That fails if an event is damaged, or takes several lines."""
-    whole = jsonio.load_object(b'{"events":[%b]}' % b",".join(_DATA.findall(b"\n" + stream)))
-    return list(map(as_object, as_list(whole.get("events")))) or list(map(sse.payload, sse.split(stream)))
+def _events(stream: bytes) -> Iterator[Json]:
+    """A run of text deltas comes as one, since parsing each would cost more than relaying them all did."""
+    at = 0
+    while at < len(stream):
+        if run := _TEXT_RUN.match(stream, at):
+            opening = run["opening"]
+            # No text holds a line end, so neither the opening nor the closing can be found inside one.
+            text = _TEXT_CLOSING.sub(b"", run[0].replace(opening, b""))
+            yield sse.payload(opening + text + b'"}}')
+            at = run.end()
+        else:
+            yield sse.payload(stream[at : (at := sse.frame_end(stream, at))])
 
 
 def _assembled(stream: bytes) -> list[Json]:
