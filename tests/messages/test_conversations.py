@@ -157,6 +157,19 @@ async def test_recall_is_hidden_and_split_back(start, proxy, upstream, transport
     assert len(blocks(upstream.turns[-1], "thinking")) >= 2
 
 
+@BOTH
+async def test_a_model_that_recalls_without_end_loses_the_tool_and_goes_on(start, upstream, transport):
+    _, client = await start(transport, window=8_000, policy=policy("recall_rounds = 1"))
+    await client.grow(4, STEP)
+    await client.step(10, headers=NOW)
+    upstream.queue(*([items.reasoning(), recall_call("vault")] for _ in range(2)))
+    reply = await client.step(10)
+    assert RECALL not in upstream.turns[-1].tool_names and RECALL.encode() not in reply.raw
+    await client.grow(3, 10)
+    # Its thinking is bound to the tools, which changed twice.
+    assert len(upstream.refusals) == 2 and len(recalled(upstream.turns[-1])) == 2
+
+
 async def test_a_failure_after_recall_ends_the_stream_in_an_error_event(start, upstream):
     _, client = await start()
     await until_compacted(client, upstream)
