@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from foldline.formats.responses.transcripts import parse_transcript
+from foldline.formats.transcripts.reading import parse_transcript
 from tests.support import items
 from tests.support.codex import Codex
 from tests.support.proxies import run_foldline
@@ -60,8 +60,11 @@ def test_a_request_is_sent_for_unanswered_input_but_not_for_a_greeting(saved, st
     [
         (b"", "holds no conversation"),
         (b"[]", "holds no conversation"),
-        (b'{"messages": [{"role": "user", "content": "Hi."}]}', "holds no conversation"),
-        (b'[{"role": "user", "content": "Hi."}, {"role": "tool"}]', "item 2 is not a Responses API message"),
+        (b'{"contents": [{"role": "user", "parts": []}]}', "holds no conversation"),
+        (b'[{"role": "user", "content": "Hi."}, {"role": "model"}]', "item 2 has no known 'role'"),
+        (b'{"messages": [{"text": "Hi."}]}', "message 1 has no known 'role'"),
+        (b'{"type": "summary", "summary": "a"}\n{"type": "queue-operation"}', "unknown types, such as 'summary'"),
+        (b'{"type": "session"}\n{"type": "message", "message": {"role": "user"}}', "a pi session"),
         (b"[1, 2]", "item 1 has no 'type' or 'role'"),
         (b'[{"id": "msg_1"}]', "item 1 only refers"),
         (b'{"input": "More.", "previous_response_id": "resp_1"}', "its history is upstream"),
@@ -101,7 +104,8 @@ async def test_each_policy_is_billed_beside_no_proxy(long_transcript):
         assert result["peak_tokens"] <= 8000 and result["compactions"] >= 3
         assert (result["own_calls"] >= result["compactions"]) == (result["policy"] != "economy")
         assert result["cost"] == pytest.approx((2 * result["input_tokens"] - result["cached_tokens"]) / 1e6)
-        assert result["cost"] < direct["cost"]
+        assert result["retention"]["user_messages"] > 25 and not result["retention"]["user_messages_lost"]
+    assert direct["input_tokens"] <= 41 * 8000, "nothing is billed that couldn't have been sent"
 
 
 async def test_below_the_limit_the_proxy_changes_no_figure(long_transcript):

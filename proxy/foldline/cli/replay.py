@@ -16,7 +16,8 @@ def _price(kind: str) -> Any:
 
 def replay(
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Codex rollouts, JSON lists of items or request bodies.")
+        list[Path],
+        typer.Argument(metavar="FILE...", help="Codex or Claude Code logs, request bodies, or lists of messages."),
     ],
     policy: Annotated[
         list[str] | None,

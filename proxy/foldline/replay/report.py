@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
-from dataclasses import asdict, dataclass
+import gzip
+import zlib
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
 from foldline import logs
@@ -10,11 +12,13 @@ from foldline.codec.jsonio import Json
 from foldline.console import terminal
 from foldline.console.wording import amount, counted, one_line, share, visible
 from foldline.errors import ConfigError
-from foldline.formats.responses.transcripts import parse_transcript
+from foldline.formats.transcripts.reading import parse_transcript
 from foldline.policy import Policy, load_policy
+from foldline.replay.retention import Retention
 from foldline.replay.transcript import SUMMARY_TOKENS, Bill, Prices, Replay
 
 _COLUMNS = ("policy~", "failed>", "compactions>", "peak>", "input>", "cached>", "cost>", "saved>")
+_RETENTION_COLUMNS = ("policy~", "names missed>", "blind edits>", "answers kept>", "user's words kept>")
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,10 @@ def compare(files: list[Path], policy_names: list[str], window: int | None) -> l
 
 def _load(file: Path, window: int | None) -> Replay:
     try:
-        return Replay(parse_transcript(file.read_bytes()), window)
+        data = file.read_bytes()
+        return Replay(parse_transcript(gzip.decompress(data) if file.suffix.lower() == ".gz" else data), window)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        cause: str | None = "is not a whole gzip file"
     except OSError as error:
         cause = error.strerror
     except ValueError as error:
@@ -75,12 +82,14 @@ def print_tables(comparisons: list[ReplayedFile], prices: Prices) -> None:
     rates = f"${prices.input:g} input, ${prices.cached:g} cached, ${prices.output:g} output"
     terminal.say(f"\nEstimated at {rates} a million tokens.", "dim")
     terminal.say(f"Foldline's own calls are included, with summaries of up to {SUMMARY_TOKENS:,} tokens.", "dim")
-    terminal.say("With no proxy, steps that fail are billed as if the window had no end.", "dim")
+    terminal.say("With no proxy, a step past the window fails, and is billed as a full window.", "dim")
 
 
 def _total(bills: tuple[Bill, ...]) -> Bill:
-    sums = {name: sum(getattr(bill, name) for bill in bills) for name in asdict(bills[0]) if name != "policy"}
-    return Bill(bills[0].policy, **sums | {"peak_tokens": max(bill.peak_tokens for bill in bills)})
+    names = asdict(bills[0]).keys() - {"policy", "retention", "peak_tokens"}
+    sums = {name: sum(getattr(bill, name) for bill in bills) for name in names}
+    retention = Retention(*map(sum, zip(*(astuple(bill.retention) for bill in bills), strict=True)))
+    return Bill(bills[0].policy, peak_tokens=max(bill.peak_tokens for bill in bills), retention=retention, **sums)
 
 
 def _print_bills(bills: list[Bill], prices: Prices) -> None:
@@ -93,7 +102,23 @@ def _print_bills(bills: list[Bill], prices: Prices) -> None:
             *map(amount, (bill.failed, bill.compactions, bill.peak_tokens, bill.input_tokens)),
             share(bill.cached_tokens, bill.input_tokens),
             f"${cost:,.2f}" if unproxied >= 1 else f"${cost:.4f}",
-            share(unproxied - cost, unproxied) if bill.policy else "",
+            share(unproxied - cost, unproxied)
+            if bill.policy and not bill.failed
+            else "",  # a failed step costs nothing
         ]
 
     terminal.table(_COLUMNS, map(row, bills))
+    if judged := [bill for bill in bills if any(astuple(bill.retention))]:
+        terminal.say("")
+        terminal.table(_RETENTION_COLUMNS, map(_retention_row, judged))
+
+
+def _retention_row(bill: Bill) -> list[str]:
+    kept = bill.retention
+    shares = [
+        (kept.names_lost, kept.names),
+        (kept.edits_blind, kept.edits),
+        (kept.answer_lines - kept.answer_lines_lost, kept.answer_lines),
+        (kept.user_messages - kept.user_messages_lost, kept.user_messages),
+    ]
+    return [bill.policy or "", *(f"{part / whole:.1%}" if whole else "-" for part, whole in shares)]

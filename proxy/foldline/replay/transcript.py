@@ -4,13 +4,16 @@ The agent is assumed to do the same whatever it is shown, and the cache never to
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 
-from foldline.codec.jsonio import Json
-from foldline.formats.responses.transcripts import Transcript
+from foldline.codec.jsonio import Json, dumps
+from foldline.formats.responses.items import ResponsesItem
+from foldline.formats.transcripts.reading import Transcript
 from foldline.policy import Policy, known_model
 from foldline.replay.local_proxy import client_of, proxy_for
+from foldline.replay.retention import Judge, Retention
 from foldline.simulator import shapes
 from foldline.simulator.billing import Meter, cacheable, item_tokens
 from foldline.simulator.server import SimulatedCall, Simulator, own_input
@@ -33,7 +36,7 @@ class Prices:
 class Bill:
     """What one replay cost under one policy. The totals include Foldline's own calls."""
 
-    policy: str | None  # None: with no proxy, as if the window had no end
+    policy: str | None  # None: with no proxy, each request cut to the window
     steps: int = 0
     failed: int = 0  # steps
     compactions: int = 0
@@ -42,6 +45,8 @@ class Bill:
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+
+    retention: Retention = field(default_factory=Retention)
 
     def charge(self, tokens: int, cached: int) -> None:
         self.input_tokens += tokens
@@ -58,6 +63,8 @@ class _Repeater(Simulator):
 
     def __init__(self, window: int, bill: Bill) -> None:
         self._bill, self._summary_tokens = bill, min(SUMMARY_TOKENS, window // 20)
+        self.given: list[Json] = []  # the items of the last turn
+        self._texts: dict[bytes, str] = {}
         super().__init__(lambda call: "ok", lambda call: "summary " * self._summary_tokens, window)
 
     def context(self, call: SimulatedCall) -> list[Json]:
@@ -68,9 +75,17 @@ class _Repeater(Simulator):
         self.calls.clear()
         super().admit(call)
         self._bill.charge(call.tokens, call.cached)
-        if call.purpose != "turn":
+        if call.purpose == "turn":
+            self.given = call.items
+        else:
             self._bill.own_calls += 1
             self._bill.output_tokens += self._summary_tokens
+
+    def last_request(self) -> str:
+        """Its text. Each item is read once, since a request mostly repeats the one before."""
+        known, raws = self._texts, list(map(dumps, self.given))
+        self._texts = {raw: known[raw] if raw in known else ResponsesItem(raw).readable(str) for raw in raws}
+        return "\n".join(self._texts.values())
 
     def compaction(self, call: SimulatedCall) -> Json:
         return shapes.compaction(self._summary_tokens)
@@ -86,17 +101,24 @@ class Replay:
         self.window = window or max(usual, _SMALLEST_WINDOW)
         self.steps = list(transcript.steps())
         self._fields = transcript.fields | {"model": self.model}
+        self._items = transcript.items
         self._encoded = [item.raw for item in transcript.items]
         sizes = (item_tokens(item.value) for item in transcript.items)
         self._size_at = list(accumulate(sizes, initial=Meter().tokens(self._fields, [])))
 
     def without_proxy(self) -> Bill:
         bill, before = Bill(None), 0
-        for end in self._billed_steps(bill):
-            bill.charge(size := self._size_at[end], cacheable(before))
-            bill.failed += size > self.window
-            before = size
+        for end, _ in self._billed_steps(bill):
+            # A request past the window couldn't have been sent, so no more than the window counts as spent.
+            size = min(self._size_at[end], self.window)
+            bill.charge(size, cacheable(max(size - (self._size_at[end] - before), 0)))
+            bill.failed += self._size_at[end] > self.window
+            before = bill.peak_tokens = self._size_at[end]
         return bill
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self._items)
 
     async def under(self, policy: Policy, name: str, on_step: Callable[[], None]) -> Bill:
         bill = Bill(name)
@@ -105,16 +127,18 @@ class Replay:
             proxy_for(model, policy.without_side_effects()) as proxy,
             client_of(proxy.url) as client,
         ):
-            for end in self._billed_steps(bill):
+            for end, output_end in self._billed_steps(bill):
                 response = await client.respond(self._fields, self._encoded[:end])
                 bill.failed += bool(response.get("error"))
+                if self._size_at[end] > self.window and not response.get("error"):
+                    self._judge.add(bill.retention, model.last_request(), end, output_end)
                 on_step()
             bill.compactions = await client.compactions(proxy)
         return bill
 
-    def _billed_steps(self, bill: Bill) -> Iterator[int]:
-        """Where each request's input ends. The model's recorded output goes on the bill."""
+    def _billed_steps(self, bill: Bill) -> Iterator[tuple[int, int]]:
+        """Where each request's input and output end. The model's recorded output goes on the bill."""
         for end, output_end in self.steps:
             bill.steps += 1
             bill.output_tokens += self._size_at[output_end] - self._size_at[end]
-            yield end
+            yield end, output_end
