@@ -130,7 +130,7 @@ async def test_the_table_names_each_file_and_adds_them_up(long_transcript):
     finished = await run_foldline("replay", long_transcript, long_transcript, "--policy", "economy", "--window", 8000)
     assert f"{long_transcript}: 41 steps, window 8,000" in finished.stdout
     rows = [line.split() for line in finished.stdout.splitlines() if line.strip().startswith("economy")]
-    first, second, total = (int(row[2]) for row in rows)
+    first, second, total = (int(row[2]) for row in rows if any("$" in cell for cell in row))
     assert first == second == total / 2 > 0
 
 

@@ -41,7 +41,7 @@ class Judge:
         for at, text in enumerate(self._texts):
             for name in _names(text):
                 self._first_seen.setdefault(name, at)
-        self._typed = [at for at, item in enumerate(items) if item.kind is Kind.USER and is_typed(item, ())]
+        self._typed = [at for at, item in enumerate(items) if item.kind is Kind.USER and is_typed(items, at, ())]
         before_user = (at - 1 for at in range(1, len(items)) if items[at].kind is Kind.USER)
         self._answers = [at for at in before_user if items[at].kind is Kind.ASSISTANT]
 
