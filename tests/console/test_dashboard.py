@@ -122,7 +122,7 @@ async def test_a_session_ends_at_sign_out_on_every_replica_and_by_itself(client,
     assert await statuses(first, second, prolonged) == [200, 200, 401]
     await client.post("/ui/sign-out", headers=first)
     assert await statuses(first, second) == [401, 200]
-    replica = sessions.Sessions(store, TOKEN)
+    replica = sessions.SignIns(store, TOKEN)
     assert [replica.is_live(cookie["Cookie"].partition("=")[2]) for cookie in (first, second)] == [False, True]
     later = time.time() + 12 * 3_600 + 1
     monkeypatch.setattr(time, "time", lambda: later)

@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from foldline.console.sessions import LIFETIME, Sessions
+from foldline.console.sessions import LIFETIME, SignIns
 from foldline.errors import ConfigError, StoreError
 from foldline.store import Store
 
@@ -65,7 +65,7 @@ class _Dashboard:
     def __init__(self, store: Store, token: str) -> None:
         if not token:
             raise ConfigError("the dashboard needs a token")
-        self._store, self._sessions = store, Sessions(store, token)
+        self._store, self._sessions = store, SignIns(store, token)
         self._pool = ThreadPoolExecutor(2, "dashboard")
 
     async def threads(self, app: web.Application) -> AsyncIterator[None]:

@@ -10,7 +10,7 @@ from foldline.console.comparison import Entry, compare, is_shadow
 from foldline.console.overview import overview
 from foldline.console.reading import ROLES, Search, readable
 from foldline.console.rendering import render
-from foldline.console.transcript import Transcript
+from foldline.console.transcript import NumberedHistory
 from foldline.errors import ConfigError
 from foldline.store import Store, queries
 
@@ -77,7 +77,7 @@ def conversation(store: Store, id: str, query: Query) -> str:
 
 def history(store: Store, id: str, query: Query) -> str:
     found, filters = lookup.conversation(store, id), _filters(query)
-    transcript, search = Transcript(store, found), Search.of(filters["q"])
+    transcript, search = NumberedHistory(store, found), Search.of(filters["q"])
     numbers, at = transcript.find(search, filters["role"], filters["fate"]), _number(query.get("at"), 0)
     page = _page(numbers, str(numbers.index(at) // _ITEMS + 1) if at and at in numbers else query.get("page"), _ITEMS)
     checkpoint = transcript.archive.checkpoint
@@ -98,7 +98,7 @@ def history(store: Store, id: str, query: Query) -> str:
 
 def item(store: Store, id: str, query: Query) -> str:
     found, number = lookup.conversation(store, id), _number(query["number"], 10**9)
-    transcript, filters = Transcript(store, found), _filters(query)
+    transcript, filters = NumberedHistory(store, found), _filters(query)
     if number not in transcript.numbers:
         raise ConfigError("the archive of that conversation has no such item")
     [entry], checkpoint = transcript.entries([number]), transcript.archive.checkpoint

@@ -9,7 +9,7 @@ from foldline.store import Store, ended_sessions
 LIFETIME = 12 * 3_600
 
 
-class Sessions:
+class SignIns:
     """Starts, checks and ends the sessions of one token. A session is the text of its cookie."""
 
     def __init__(self, store: Store, token: str) -> None:

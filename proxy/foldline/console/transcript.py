@@ -18,7 +18,7 @@ _RIVALS = 2_000  # bounds the work for one page of a very long history
 _LOSSES = ("kept", "cut", "folded")
 
 
-class Transcript:
+class NumberedHistory:
     """Items are numbered from 1. Leading instructions count back from 0, so that a change in them breaks no link."""
 
     def __init__(self, store: Store, conversation: Conversation) -> None:
