@@ -293,6 +293,19 @@ async def test_a_client_that_drops_reasoning_still_gets_the_exchange_spliced(sta
     assert FACT in recalled(upstream.turns[-1])[0]
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_a_client_that_echoes_its_items_without_ids_gets_the_exchange_without_them(start, upstream, shape):
+    """As OpenCode does. A hidden call's id would make the upstream ask for the id of its reasoning."""
+    _, client = await start("history")
+    await fold_facts(client, upstream)
+    upstream.queue(*SHAPES[shape]())
+    await client.step(20)
+    client.history = [{name: value for name, value in item.items() if name != "id"} for item in client.history]
+    await client.step(20)
+    assert any(FACT in result for result in recalled(upstream.turns[-1]))
+    assert upstream.refusals == []
+
+
 @pytest.mark.parametrize("transport", ["history", "chain", "conversation"])
 async def test_a_history_that_held_recall_stays_valid_under_a_refreshed_credential(start, upstream, transport):
     """The reasoning that led to the hidden call is in the client's hands, and the exchange under the old account."""

@@ -58,6 +58,9 @@ class HiddenCalls:
         if len(output) < len(self.shown):
             # The client dropped some of the response, so the hidden calls can't lean on its reasoning.
             return steps.detached([item for _, item in self.hidden]) + list(output)
+        if any(not (item.id or mark.startswith(_NO_ID)) for item, mark in zip(echo, self.shown, strict=True)):
+            # The client took the ids off, so a hidden call's own would name reasoning that the upstream can't find.
+            return _inserted([(offset, item.detached()) for offset, item in self.hidden], output)
         return _inserted(self.hidden, output)
 
     def _was_shown(self, item: Item) -> bool:
