@@ -130,7 +130,7 @@ async def test_shadow_changes_no_byte_calls_no_model_and_records_what_it_would_d
     events = rows(tmp_path, "events")
     assert len(events) >= 2 and {event["status"] for event in events} == {"shadow"}
     assert all(event["tokens_after"] < event["tokens_before"] for event in events)
-    assert rows(tmp_path, "conversations")[0]["saved_tokens"] > 0
+    assert rows(tmp_path, "conversations")[0]["shadow_tokens"] > 0
     assert not rows(tmp_path, "segments")
 
 

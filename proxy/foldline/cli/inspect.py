@@ -15,6 +15,8 @@ from foldline.cli.options import (
     existing_store,
 )
 
+_GROUPINGS: tuple[Literal["account", "model", "day"], ...] = ("account", "model", "day")
+
 
 def register(app: typer.Typer) -> None:
     app.command("list")(list_conversations)
@@ -53,7 +55,7 @@ def show(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Show a conversation's tokens, compactions and forks."""
+    """Show a conversation's tokens, cost, compactions and forks."""
     from foldline.console import lookup, reports, terminal
     from foldline.console.overview import overview
 
@@ -88,29 +90,40 @@ def diff(
 
 def usage(
     by: Annotated[
-        Literal["account", "model", "day"], typer.Option(case_sensitive=False, help="What each row is.")
-    ] = "account",
+        list[str] | None,
+        typer.Option(
+            metavar="account,model,day",
+            help="What each row is: one or more of these.",
+            show_default="account",
+            autocompletion=lambda: _GROUPINGS,
+        ),
+    ] = None,
     days: Annotated[int, typer.Option(min=1, max=400, help="How many UTC days, today included.")] = 30,
     account: AccountOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
 ) -> None:
-    """Add up tokens billed and saved."""
-    from foldline.console import lookup, reports, terminal, wording
-    from foldline.store import queries
+    """Add up tokens and money, billed and saved, and show what is left of quotas."""
+    from foldline.console import lookup, terminal, wording
+    from foldline.console import usage as usage_report
 
+    names = [name.strip().lower() for name in ",".join(by or ["account"]).split(",")]
+    if wrong := [name for name in names if name not in _GROUPINGS]:
+        raise typer.BadParameter(f"{wrong[0]!r} is not one of {', '.join(_GROUPINGS)}.", param_hint="'--by'")
+    if json and csv:
+        raise typer.BadParameter("give --json or --csv, not both.")
+    groupings = [each for name in dict.fromkeys(names) for each in _GROUPINGS if each == name]
     since = lookup.days_back(days)
     with existing_store(store) as opened:
         among = None if account is None else lookup.accounts(opened, account)
-        parts = queries.usage(opened.database, by, since, among)
-    if by == "day":
-        for part in parts:
-            part.key = part.name = wording.day(part.key)
+        found = usage_report.report(opened, groupings, since, among)
     if json:
-        rows, total = [reports.totals_json(part) for part in parts], reports.totals_json(queries.total(parts))
-        terminal.print_json({"since": since, "by": by, "rows": rows, "total": total})
-    elif parts:
-        reports.print_usage(parts, by)
+        terminal.print_json(usage_report.as_json(found))
+    elif csv:
+        usage_report.print_csv(found)
+    elif found.rows:
+        usage_report.print_table(found)
     else:
         terminal.note(f"No usage since {wording.moment(since)} UTC.")
 

@@ -1,4 +1,4 @@
-"""What `list`, `show`, `diff` and `usage` print, each as a table and as JSON."""
+"""What `list`, `show` and `diff` print, each as a table and as JSON."""
 
 from dataclasses import asdict, replace
 from itertools import groupby
@@ -8,22 +8,55 @@ from foldline.console import terminal, wording
 from foldline.console.comparison import Comparison, Entry
 from foldline.console.overview import Overview
 from foldline.console.terminal import Cell
-from foldline.console.wording import amount, counted, moment, one_line
-from foldline.store import queries
-from foldline.store.queries import Grouping, UsageTotals, net_saved
-from foldline.store.records import Conversation, Event, Turn, public_name
+from foldline.console.wording import amount, counted, moment, money, one_line
+from foldline.store.queries import Totals, cost, net_saved, net_saved_cost
+from foldline.store.records import DOLLAR, Conversation, Event, Spent, Turn, public_name
 
 _LISTED = 20  # compactions or forks, of which --json has all
 _RUN_ENDS = 3  # items shown at each end of a run with one fate
 _FATES = {"kept": "", "cut": "yellow", "folded": "red", "written": "green"}
 
 
-def record_json(record: Conversation | UsageTotals | Event | Turn) -> Json:
-    return {public_name(name): value for name, value in asdict(record).items()}
+def record_json(record: Totals | Event | Turn) -> Json:
+    """Each `_cost` becomes `_usd`, in dollars, and is null where no price was known."""
+    is_priced = record.priced if isinstance(record, Turn) else isinstance(record, Event) or cost(record) is not None
+    described = {}
+    for name, value in asdict(record).items():
+        if name.endswith("_cost"):
+            described[name.removesuffix("cost") + "usd"] = _dollars(value if is_priced else None)
+        else:
+            described[public_name(name)] = value
+    return described
 
 
-def totals_json(totals: Conversation | UsageTotals) -> Json:
-    return record_json(totals) | {"net_saved_tokens": net_saved(totals)}
+def totals_json(totals: Totals) -> Json:
+    return record_json(totals) | {
+        "net_saved_tokens": net_saved(totals),
+        "cost_usd": _dollars(cost(totals)),
+        "net_saved_usd": _dollars(net_saved_cost(totals)),
+    }
+
+
+def quota_json(spent: Spent, tokens: int | None, dollars: float | None) -> Json:
+    return {
+        "tokens": tokens,
+        "tokens_left": None if tokens is None else max(tokens - spent.tokens, 0),
+        "usd": dollars,
+        "usd_left": None if dollars is None else _dollars(max(round(dollars * DOLLAR) - spent.cost, 0)),
+    }
+
+
+def quota_left(quota: Json) -> str:
+    parts = []
+    if quota["tokens"] is not None:
+        parts.append(f"{quota['tokens_left']:,} of {quota['tokens']:,} tokens")
+    if quota["usd"] is not None:
+        parts.append(" of ".join(money(round(quota[name] * DOLLAR)) for name in ("usd_left", "usd")))
+    return ", ".join(parts)
+
+
+def _dollars(billionths: int | None) -> float | None:
+    return None if billionths is None else billionths / DOLLAR
 
 
 def conversation_json(conversation: Conversation, shadow: bool) -> Json:
@@ -54,7 +87,7 @@ def comparison_json(comparison: Comparison) -> Json:
 
 
 def print_conversations(conversations: list[Conversation], shadow: set[str]) -> None:
-    columns = ["id", "updated", "account~", "model~", "turns>", "folds>", "input>", "saved>", "label~"]
+    columns = ["id", "updated", "account~", "model~", "turns>", "folds>", "input>", "saved>", "cost>", "label~"]
     rows: list[list[Cell]] = [
         [
             (each.id, "cyan"),
@@ -65,6 +98,7 @@ def print_conversations(conversations: list[Conversation], shadow: set[str]) -> 
             f"{each.compactions:,}",
             amount(each.input_tokens),
             amount(net_saved(each, shadow=each.id in shadow)) + "*" * (each.id in shadow),
+            wording.cost(each),
             each.label,
         ]
         for each in conversations
@@ -78,6 +112,9 @@ def print_overview(overview: Overview) -> None:
     it, cached = overview.conversation, overview.conversation.cached_tokens
     tokens = net_saved(it, shadow=overview.shadow)
     saved = f"{tokens:,} tokens ({wording.saved_share(it, shadow=overview.shadow)}), net of own calls"
+    if cost(it) is not None:
+        saved = f"{money(net_saved_cost(it, shadow=overview.shadow))} and {saved}"
+    written = f", {it.cache_write_tokens:,} written to the cache" * bool(it.cache_write_tokens)
     terminal.say(f"Conversation {it.id}", "bold")
     terminal.facts(
         {
@@ -88,11 +125,15 @@ def print_overview(overview: Overview) -> None:
             "Fork of": it.parent,
             "Active": f"{moment(it.created_at)} to {moment(it.updated_at)} UTC, {counted(it.turns, 'turn')}",
             "Expires": f"{moment(it.expires_at)} UTC",
-            "Billed": f"{it.input_tokens:,} input ({cached:,} cached), {it.output_tokens:,} output",
+            "Billed": f"{it.input_tokens:,} input ({cached:,} cached{written}), {it.output_tokens:,} output",
             "Own calls": counted(it.own_tokens, "token"),
+            "Cost": wording.cost(it) + f" ({wording.cost_parts(it)})" * bool(cost(it)),
             "Would save" if overview.shadow else "Saved": saved,
+            "Over quota": f"{counted(it.over_quota_turns, 'turn')} would have been refused" * bool(it.over_quota_turns),
         }
     )
+    if it.oversize_turns:
+        terminal.say(wording.oversize(it.oversize_turns))
     if overview.events:
         _print_events(overview)
     if len(overview.lineage) > 1:
@@ -120,18 +161,6 @@ def print_comparison(comparison: Comparison, *, full: bool) -> None:
         if entries:
             terminal.heading(f"{title}: {comparison.tally(entries)}")
             (_print_whole if full else _print_abridged)(entries)
-
-
-def print_usage(parts: list[UsageTotals], by: Grouping) -> None:
-    def row(name: str, part: UsageTotals) -> list[Cell]:
-        counts = part.turns, part.input_tokens, part.cached_tokens, part.output_tokens, part.own_tokens, net_saved(part)
-        in_shadow = amount(part.shadow_tokens) if part.shadow_tokens else ""
-        return [name, *map(amount, counts), wording.saved_share(part), in_shadow]
-
-    rows = [row(part.name or part.key, part) for part in parts]
-    if len(parts) > 1:
-        rows.append([(str(cell), "bold") for cell in row("total", queries.total(parts))])
-    terminal.table([f"{by}~", "turns>", "input>", "cached>", "output>", "own>", "saved>", "share>", "shadow>"], rows)
 
 
 def _print_events(overview: Overview) -> None:
@@ -170,9 +199,10 @@ def _print_calls(overview: Overview) -> None:
         [moment(call.at)[5:], call.purpose]
         + [f"{count:,}" if count else "-" for count in (call.raw_tokens, call.sent_tokens, call.limit_tokens)]
         + [f"{count:,}" for count in (call.input_tokens, call.cached_tokens, call.output_tokens)]
+        + [money(call.cost) if call.priced else ""]
         for call in overview.calls
     ]
-    terminal.table(["at", "purpose", "raw>", "sent>", "limit>", "input>", "cached>", "output>"], rows)
+    terminal.table(["at", "purpose", "raw>", "sent>", "limit>", "input>", "cached>", "output>", "cost>"], rows)
 
 
 def _part_of(which: str, count: int) -> str:

@@ -1,6 +1,8 @@
 """Output for a terminal. Every string is made `visible` and wrapped as Text, so none is markup or an escape code."""
 
+import csv
 import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -15,6 +17,8 @@ from foldline.console.wording import one_line, visible
 Cell = str | tuple[str, str]  # text, or text and its style
 
 _PIPE_WIDTH = 1_000  # nothing is squeezed when a program reads it
+# A spreadsheet would run these as formulas, or round them as numbers.
+_NOT_READ_AS_TEXT = re.compile(r"\s*[=+@\uff1d\uff0b\uff0d\uff20'-]|[\t\n]|\s*[\d.,]+([eE][+-]?\d+)?\s*$")
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -60,6 +64,17 @@ def facts(rows: dict[str, str]) -> None:
 def print_json(value: object) -> None:
     """In ASCII, so that it is safe on a terminal too."""
     print(json.dumps(value, indent=2, default=lambda part: part.hex() if isinstance(part, bytes) else asdict(part)))
+
+
+def print_csv(rows: Iterable[Sequence[object]]) -> None:
+    """Text that a spreadsheet would take for something else gets an apostrophe in front. None is an empty cell."""
+
+    def cell(value: object) -> object:
+        if isinstance(value, str):
+            return "'" * bool(_NOT_READ_AS_TEXT.match(value)) + visible(value)
+        return f"{value:.9f}".rstrip("0").rstrip(".") if isinstance(value, float) else value
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(cell, row) for row in rows)
 
 
 def progress() -> Progress:

@@ -47,6 +47,21 @@ def cost(totals: Totals) -> str:
     return money(known) + "+" * bool(known and totals.unpriced_calls)
 
 
+def cost_parts(totals: Totals) -> str:
+    parts = {
+        "input": totals.input_cost,
+        "cache reads": totals.cached_cost,
+        "cache writes": totals.cache_write_cost,
+        "output": totals.output_cost,
+        "own calls": totals.own_cost,
+    }
+    return ", ".join(f"{money(part)} {name}" for name, part in parts.items() if part)
+
+
+def oversize(turns: int) -> str:
+    return f"{counted(turns, 'request')} would not have fitted without compaction; no saving is counted there."
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

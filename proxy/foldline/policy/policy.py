@@ -13,7 +13,7 @@ from functools import lru_cache
 from foldline.codec.jsonio import dumps, printable
 from foldline.policy import adjustments
 from foldline.policy.document import Document, RuleMatch
-from foldline.policy.settings import ModelLimits, Quota, Settings
+from foldline.policy.settings import ModelLimits, Price, Quota, Settings
 from foldline.policy.table import one_line
 
 _CACHED_CALLERS = 2_048
@@ -80,7 +80,7 @@ class Policy:
         self.account_header, self.credential_header = document.account_header, document.credential_header
         self.hash = hashlib.sha256(dumps(document.model_dump(mode="json"))).hexdigest()[:8]
         self.label = f"{self.name}@{self.hash}"
-        has_quota = any(table.quota.account is not None for table in (document.defaults, *document.rules))
+        has_quota = any(table.quota.limits_account for table in (document.defaults, *document.rules))
         self.governs_accounts = has_quota or any(rule.match.account for rule in document.rules)
         self._rules = [(rule, _conditions(rule.match)) for rule in document.rules]
         self._models = [
@@ -97,7 +97,12 @@ class Policy:
         return resolve(caller.model, caller.account, caller.client, *map(caller.headers.get, self.headers))
 
     def limits(self, model: str) -> ModelLimits | None:
-        return next((limits for pattern, limits in self._models if pattern.match(model)), None)
+        """An entry that only gives a price hides no other."""
+        entries = (each for pattern, each in self._models if pattern.match(model))
+        return next((each for each in entries if each.model_fields_set != {"price"}), None)
+
+    def price(self, model: str) -> Price | None:
+        return next((each.price for pattern, each in self._models if each.price and pattern.match(model)), None)
 
     def mismatches(self, caller: RequestFacts) -> dict[str, list[str]]:
         """For each rule, the reasons why it doesn't match. The list is empty for a rule that does."""
@@ -110,8 +115,8 @@ class Policy:
         return {rule.name: [why(each) for each in _unmet(conditions, subjects)] for rule, conditions in self._rules}
 
     def without_side_effects(self) -> "Policy":
-        """For offline replay: compacts as this one would, with no hooks, quotas or shadow."""
-        inert = {"hooks": (), "quota": Quota(), "shadow": False}
+        """For offline replay: compacts as this one would, with no hooks, refusals or shadow."""
+        inert = {"hooks": (), "quota": Quota(), "deny": False, "shadow": False}
         defaults = self.document.defaults.model_copy(update=inert)
         rules = tuple(rule.model_copy(update=inert) for rule in self.document.rules)
         return Policy(self.name, self.document.model_copy(update={"defaults": defaults, "rules": rules}))

@@ -24,6 +24,8 @@ _HEADINGS = {
     "Quota": "quota",
     "Hook": "hooks",
     "ModelLimits": "models",
+    "Price": "price",
+    "PriceStep": "step",
     "Rule": "rules",
     "Match": "match",
 }

@@ -1,11 +1,16 @@
 """What a policy decides for one request. The policy reference is generated from these descriptions."""
 
+from datetime import UTC, datetime, timedelta
+
 from pydantic import Field, field_validator
 
 from foldline.policy.hook import Hook
 from foldline.policy.table import Table, unknown
 from foldline.policy.values import (
+    Dollars,
     Flag,
+    Growth,
+    OptionalDollars,
     OptionalGrowth,
     OptionalText,
     OptionalTokens,
@@ -39,21 +44,44 @@ class Budgets(Table):
 
 
 class Quota(Table):
-    """Input and output tokens, Foldline's own calls included."""
+    """Input and output tokens, or what they cost in US dollars. Foldline's own calls count."""
 
-    conversation: OptionalTokens = Field(default=None, description="For a conversation with all its forks.")
-    account: OptionalTokens = Field(default=None, description="For an account in each period.")
+    conversation: OptionalTokens = Field(default=None, description="Tokens for a conversation with all its forks.")
+    conversation_usd: OptionalDollars = Field(default=None, description="The same in dollars.")
+    account: OptionalTokens = Field(default=None, description="Tokens for an account in each period.")
+    account_usd: OptionalDollars = Field(default=None, description="The same in dollars.")
     period: PeriodChoice = Field(default="day", description="The account quota's calendar period, in UTC.")
 
     @property
+    def limits_conversation(self) -> bool:
+        return self.conversation is not None or self.conversation_usd is not None
+
+    @property
+    def limits_account(self) -> bool:
+        return self.account is not None or self.account_usd is not None
+
+    @property
     def is_set(self) -> bool:
-        return self.account is not None or self.conversation is not None
+        return self.limits_account or self.limits_conversation
+
+    @property
+    def is_in_money(self) -> bool:
+        return self.account_usd is not None or self.conversation_usd is not None
+
+    def period_start(self) -> float:
+        hour = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
+        day = hour.replace(hour=0)
+        starts = {"hour": hour, "day": day, "week": day - timedelta(days=day.weekday()), "month": day.replace(day=1)}
+        return starts[self.period].timestamp()
 
 
 class Settings(Table):
     """What applies to a request."""
 
     compact_at: Share = Field(default=0.85, description="Compact when a request reaches this share of the limit.")
+    avoid_price_step: Flag = Field(
+        default=True, description="Compact before the size at which the model's price rises, unless a window is set."
+    )
     compact_after: OptionalGrowth = Field(
         default=None, description="Also compact after this many tokens of growth since the last checkpoint."
     )
@@ -89,6 +117,7 @@ class Settings(Table):
     retention_days: float = Field(
         default=30, gt=0, le=36_500, strict=True, description="Erase a lineage this long after its last request."
     )
+    deny: Flag | Text = Field(default=False, description="Refuse with a 403. Text is added to the message.")
     quota: Quota = Field(default=Quota(), description="Past one, requests get a 429.")
     hooks: tuple[Hook, ...] = Field(default=(), description="Run in order, for every producer and trigger.")
     locked: bool | tuple[str, ...] = Field(
@@ -102,6 +131,13 @@ class Settings(Table):
     shadow: Flag = Field(
         default=False, description="Change nothing and call no model; record what would have been done."
     )
+
+    @field_validator("deny", mode="before")
+    @classmethod
+    def _flag_or_message(cls, deny: object) -> object:
+        if not (isinstance(deny, bool) or (isinstance(deny, str) and deny)):
+            raise ValueError("should be true, false or a message in quotes")
+        return deny
 
     @field_validator("locked", mode="before")
     @classmethod
@@ -128,6 +164,30 @@ class Settings(Table):
         return key in self.locked or key.partition(".")[0] in self.locked
 
 
+class Rates(Table):
+    """US dollars for a million tokens."""
+
+    input: Dollars = Field(description="Input that the cache has no part in.")
+    output: Dollars = Field(description="Output, reasoning included.")
+    cached: Dollars | None = Field(default=None, description="Input read from the cache. Default: as `input`.")
+    cache_write: Dollars | None = Field(default=None, description="Input written to the cache. Default: as `input`.")
+    cache_write_1h: Dollars | None = Field(
+        default=None, description="Input written to the cache for an hour. Default: as `cache_write`."
+    )
+
+
+class PriceStep(Rates):
+    """The rates at which a large request is billed whole."""
+
+    tokens: Growth = Field(description="They apply to a request with more input tokens than this.")
+
+
+class Price(Rates):
+    """US dollars for a million tokens, in place of the list price."""
+
+    step: PriceStep | None = Field(default=None, description="Higher rates for large requests.")
+
+
 class ModelLimits(Table):
     """What is known of a model."""
 
@@ -136,3 +196,4 @@ class ModelLimits(Table):
     comp_hash: str | None = Field(
         default=None, description="Models with the same value read each other's compaction items."
     )
+    price: Price | None = Field(default=None, description="What it costs.")
