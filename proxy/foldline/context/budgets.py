@@ -1,6 +1,6 @@
 """How a window's tokens are shared out. Sizes here are Foldline's own estimates."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from foldline.context.sizes import NO_LIMIT, Size
 from foldline.formats.edits import fair_share
@@ -86,6 +86,7 @@ class TokenBudget:
     budgets: Budgets
     working: int  # the part of the limit that policy lets a conversation use
     size: Size = NO_LIMIT  # what the items past the preamble may take, in bytes and images
+    kept: int = 0  # what the user's messages now take, where only price asks for the compaction
 
     @property
     def usable(self) -> int:
@@ -107,6 +108,12 @@ class TokenBudget:
         return 0 if name == "in_hand" and size < _LEAST_IN_HAND else size
 
     def parts(self, needs: Needs) -> Allowances:
+        """Nothing that the user typed or attached is cut for price's sake."""
+        shares = self._shares(needs)
+        typed, injected = min(needs.typed, self.kept), min(needs.injected, self.kept)
+        return replace(shares, user_messages=max(shares.user_messages, typed), injected=max(shares.injected, injected))
+
+    def _shares(self, needs: Needs) -> Allowances:
         """What each part gets of what it needs. Past the aim, the answers and the memory give up to half."""
         usable, most = self.usable, int(self.usable * STAND_IN)
         user_budget = min(needs.user_budget or self.budget("user_messages"), usable * _LARGEST_SHARES["user_messages"])

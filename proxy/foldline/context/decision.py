@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from foldline.context.budgets import FULL, TokenBudget
 from foldline.context.sizes import Size
+from foldline.context.user_messages import is_checkpoint
 from foldline.context.view import View
 from foldline.formats import steps
 from foldline.formats.items import Kind
@@ -12,6 +13,7 @@ from foldline.policy import Settings
 
 _USUAL_THRESHOLD = 0.85
 _PREPARE_AT = 0.75 / _USUAL_THRESHOLD  # of the threshold
+_MOST_KEPT = 0.7  # of the threshold for a price step: with more that must stay, compacting gains too little
 _UNKNOWN_LIMIT = 128_000  # sizes the budgets where the model's limit is unknown
 
 
@@ -32,6 +34,8 @@ class Pressure(NamedTuple):
     client_threshold: int | None = None  # the size at which the client asked to be compacted
     fill: float = 0  # the request's share of a limit in bytes or images
     ratio: float = 1  # the upstream's count, over Foldline's estimate
+    price_step: int | None = None  # the size past which every token costs more, if compaction can stay under it
+    kept_for_price: int = 0  # the user's messages, in Foldline's estimate, once that step is near
 
 
 class Signals(NamedTuple):
@@ -78,11 +82,29 @@ def decide(pressure: Pressure, settings: Settings, signals: Signals) -> Decision
     return Decision("auto", reason, need)
 
 
+def with_price_step(pressure: Pressure, settings: Settings, step: int, fixed: int, view: View | None) -> Pressure:
+    """The user's messages are never cut for price's sake, so the step is ignored where they leave too little room.
+
+    `view` is None while the sizes are only upper bounds.
+    """
+    compact_at = step * settings.compact_at
+    if (pressure.limit and step >= pressure.limit) or threshold(pressure, settings)[0] <= compact_at:
+        return pressure
+    kept = 0
+    if view and pressure.tokens >= compact_at * _PREPARE_AT:
+        kept = sum(item.tokens for item in view.past_preamble() if item.kind is Kind.USER and not is_checkpoint(item))
+        if (fixed + kept) * pressure.ratio > compact_at * _MOST_KEPT:
+            return pressure
+    return pressure._replace(price_step=step, kept_for_price=kept)
+
+
 def threshold(pressure: Pressure, settings: Settings) -> tuple[float, str]:
     """The size at which to compact, and the reason to record."""
     options = [(float("inf"), "")]
     if pressure.limit:
         options.append((pressure.limit * settings.compact_at, "context_limit"))
+    if pressure.price_step:
+        options.append((pressure.price_step * settings.compact_at, "price_step"))
     if pressure.fill:
         options.append((pressure.tokens / pressure.fill * settings.compact_at, "context_limit"))
     if settings.compact_after:
@@ -93,7 +115,8 @@ def threshold(pressure: Pressure, settings: Settings) -> tuple[float, str]:
 
 
 def _need(pressure: Pressure, settings: Settings) -> Need | None:
-    if pressure.fill > 1 or (pressure.limit and pressure.tokens > pressure.limit * FULL):
+    most = pressure.price_step or pressure.limit
+    if pressure.fill > 1 or (most and pressure.tokens > most * FULL):
         return Need.NOW
     compact_at, reason = threshold(pressure, settings)
     if pressure.tokens >= compact_at:
@@ -106,9 +129,11 @@ def _need(pressure: Pressure, settings: Settings) -> Need | None:
 def budget(pressure: Pressure, settings: Settings, fixed: int, size: Size) -> TokenBudget:
     """The room for a replacement. `fixed` is the tokens that no compaction can shrink."""
     limit, ratio = pressure.limit or max(_UNKNOWN_LIMIT, 2 * pressure.tokens), max(pressure.ratio, 1)
-    compact_at = min(limit * settings.compact_at, pressure.client_threshold or limit)
+    compact_at = min((pressure.price_step or limit) * settings.compact_at, pressure.client_threshold or limit)
     working = min(limit, compact_at / _USUAL_THRESHOLD)
-    return TokenBudget(int(limit / ratio), fixed, settings.budgets, int(working / ratio), size)
+    return TokenBudget(
+        int(limit / ratio), fixed, settings.budgets, int(working / ratio), size, kept=pressure.kept_for_price
+    )
 
 
 def phase(view: View) -> str:

@@ -4,6 +4,7 @@ A fault in the store, a producer or a hook costs quality, not the request: it go
 """
 
 import time
+from dataclasses import replace
 from functools import partial
 
 from multidict import CIMultiDict
@@ -24,7 +25,7 @@ from foldline.engine.forward import Forwarding, answer_headers
 from foldline.engine.maintenance import Maintenance
 from foldline.engine.orders import Orders
 from foldline.engine.ports import HistorySource, Incoming, Sink
-from foldline.engine.quotas import Quotas
+from foldline.engine.quotas import Quotas, refuse_denied, unpriced
 from foldline.engine.record import Recorder
 from foldline.engine.request_log import LogEntry
 from foldline.engine.resolve import Resolver
@@ -98,11 +99,12 @@ class Engine:
                 self._deferred.add(partial(entry.write, time.monotonic()))
 
     async def _answer(self, request: Request, source: HistorySource, sink: Sink, entry: LogEntry) -> None:
+        self._admit(request)
         threshold = source.client_threshold(request)
         prompt = entry.prompt = await self.checkpoints.prompt_for(
             request, threshold, is_counted=source.loaded.is_counted
         )
-        await self._quotas.check(request.settings.quota, request.spender, request.conversation.record.root)
+        await self._quotas.check(request.settings.quota, request.spender, request.conversation.record.root, request.caller)
         if source.compact_for_client:
             entry.status = await source.compact_for_client(prompt.exact(), sink)
             return
@@ -110,7 +112,22 @@ class Engine:
         prompt = await self.compactor.compact(prompt, None if _is_premature(request, decision) else decision)
         await self.forwarding(prompt, source, sink, entry).run()
 
+    def _admit(self, request: Request) -> None:
+        """A summary model that the client chose is held to the same rules as the request's own."""
+        settings, models = request.settings, [request.model]
+        refuse_denied(request.resolved, request.model)
+        if chosen := settings.summary_model:
+            models.append(chosen)
+            if request.resolved.label.endswith("+header"):
+                refuse_denied(self.resolver.settings_for(request.caller, request.account, chosen), chosen)
+        for model in models if settings.quota.is_in_money else ():
+            if not request.prices(model):
+                raise unpriced(model)
+
     async def _answer_in_shadow(self, request: Request, source: HistorySource, sink: Sink, entry: LogEntry) -> None:
+        quota, root = request.shadowed_quota, request.conversation.record.root
+        if quota and await self._quotas.spent(quota, request.spender, root):
+            request = replace(request, over_quota=True)
         prompt = await self.checkpoints.prompt_for(request, None, is_counted=source.loaded.is_counted)
         decision = await self._decide(prompt, source)
         prompt = await self.compactor.compact(prompt, decision)
@@ -126,11 +143,13 @@ class Engine:
     async def admit_ungoverned(self, caller: Caller, what: str, model: str = "") -> None:
         """Raises ApiError if policy refuses a generation that Foldline can't compact."""
         identity = self.resolver.identify(caller)
-        settings = shadow.enforced(self.resolver.settings_for(caller, identity.account, model).settings)
+        resolved = self.resolver.settings_for(caller, identity.account, model)
+        settings = shadow.enforced(resolved.settings)
+        refuse_denied(replace(resolved, settings=settings), model)
         if settings.refuse_ungoverned:
             text = f"Your organisation's Foldline policy refuses {what}, which it can't govern."
             raise ApiError(403, "ungoverned_endpoint", text)
-        await self._quotas.check(settings.quota, identity, None)
+        await self._quotas.check(settings.quota, identity, None, caller)
 
     async def flush(self) -> None:
         """Returns once every answered request is in the store."""

@@ -1,15 +1,34 @@
-"""Refuse a request once its quota is spent."""
+"""Refuse a request that policy denies, or whose quota is spent."""
 
-from datetime import UTC, datetime, timedelta
+import re
 
 from cachetools import LRUCache
 
 from foldline.errors import ApiError
-from foldline.policy import Quota
-from foldline.policy.values import Period
+from foldline.policy import Quota, Resolved
 from foldline.state.accounts import Identity
 from foldline.store.async_store import AsyncStore
-from foldline.store.records import Spent
+from foldline.store.records import DOLLAR, Spent
+from foldline.upstream.caller import Caller
+
+_POLICY = "your organisation's Foldline policy"
+# These stop at a 402. opencode also retries any error whose text holds a status such as 500, so they get no figures.
+_RETRY_EVERY_429 = ("opencode/", "qwencode/")
+_FIGURES = re.compile(r"[$\d]\S* (tokens )?of the quota of \S+")
+
+
+def refuse_denied(resolved: Resolved, model: str) -> None:
+    if deny := resolved.settings.deny:
+        what = f"the model {model}" if model else "this request"
+        text = f"Your organisation's Foldline policy denies {what} to this account"
+        text += f" (rule {resolved.rule})." if resolved.rule else "."
+        raise ApiError(403, "denied_by_policy", text if deny is True else f"{text} {deny}")
+
+
+def unpriced(model: str) -> ApiError:
+    """A model that costs an unknown amount would be a way around a quota in money."""
+    text = f"The model {model} has no known price, and {_POLICY} sets a quota in money. Give it a price there."
+    return ApiError(403, "unpriced_model", text)
 
 
 class Quotas:
@@ -17,39 +36,41 @@ class Quotas:
 
     def __init__(self, store: AsyncStore) -> None:
         self._store = store
-        self._last_read: LRUCache[object, int] = LRUCache(65_536)
+        self._last_read: LRUCache[object, Spent] = LRUCache(65_536)
 
-    async def check(self, quota: Quota, identity: Identity, root: str | None) -> None:
-        """Raises a 429. `root` names the conversation's lineage."""
+    async def check(self, quota: Quota, identity: Identity, root: str | None, caller: Caller) -> None:
+        if not (reason := await self.spent(quota, identity, root)):
+            return
+        if caller.seen.get("user-agent", "").lower().startswith(_RETRY_EVERY_429):
+            raise ApiError(402, "insufficient_quota", _FIGURES.sub("the quota", reason))
+        raise ApiError(429, "insufficient_quota", reason)
+
+    async def spent(self, quota: Quota, identity: Identity, root: str | None) -> str:
+        """Says which quota is spent, if any is. `root` names the conversation's lineage."""
         store, payer = self._store, identity.payer
-        if root and quota.conversation is not None:
-            used = (
-                self._latest(root, await store.read(store.sync.lineage_tokens, root))
-                + store.unwritten.get(root, Spent()).tokens
-            )
-            _refuse_past(used, quota.conversation, "This conversation, with its forks,")
-        if quota.account is not None:
-            since = _period_start(quota.period)
-            used = self._latest(
-                (payer, since), await store.read(store.sync.account_tokens, payer, identity.account, since)
-            )
-            _refuse_past(used + store.unwritten_since(payer, since).tokens, quota.account, "This account", quota.period)
+        if root and quota.limits_conversation:
+            used = self._latest(root, await store.read(store.sync.lineage_spent, root))
+            used = used.plus(store.unwritten.get(root, Spent()))
+            if past := _past(used, quota.conversation, quota.conversation_usd):
+                return f"This conversation, with its forks, has used {past} in {_POLICY}."
+        if quota.limits_account:
+            since = quota.period_start()
+            stored = await store.read(store.sync.account_spent, payer, identity.account, since)
+            used = self._latest((payer, since), stored).plus(store.unwritten_since(payer, since))
+            if past := _past(used, quota.account, quota.account_usd):
+                renewal = f"It renews at the start of each {quota.period} (UTC)."
+                return f"This account has used {past} in {_POLICY}. {renewal}"
+        return ""
 
-    def _latest(self, key: object, stored: int | None) -> int:
+    def _latest(self, key: object, stored: Spent | None) -> Spent:
         if stored is not None:
             self._last_read[key] = stored
-        return self._last_read.get(key, 0)
+        return self._last_read.get(key, Spent())
 
 
-def _refuse_past(used: int, quota: int, subject: str, period: str = "") -> None:
-    if used >= quota:
-        text = f"{subject} has used {used:,} tokens of the quota of {quota:,} in your organisation's Foldline policy."
-        renewal = f" It renews at the start of each {period} (UTC)." if period else ""
-        raise ApiError(429, "insufficient_quota", text + renewal)
-
-
-def _period_start(period: Period) -> float:
-    hour = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
-    day = hour.replace(hour=0)
-    starts = {"hour": hour, "day": day, "week": day - timedelta(days=day.weekday()), "month": day.replace(day=1)}
-    return starts[period].timestamp()
+def _past(used: Spent, tokens: int | None, dollars: float | None) -> str:
+    if tokens is not None and used.tokens >= tokens:
+        return f"{used.tokens:,} tokens of the quota of {tokens:,}"
+    if dollars is not None and used.cost >= round(dollars * DOLLAR):
+        return f"${used.cost / DOLLAR:,.2f} of the quota of ${dollars:,.2f}"
+    return ""

@@ -7,7 +7,6 @@ send that request. Other counts are written in batches.
 from dataclasses import replace
 from functools import partial
 
-from foldline import metrics
 from foldline.context import hidden_calls
 from foldline.context.body_cache import BodyCache
 from foldline.context.counting import ReportedUsage
@@ -80,7 +79,7 @@ class Recorder:
                 bool(prompt.would_be),
             )
             turn.sent_tokens, turn.raw_tokens = sent, sent + saved
-            metrics.SAVED.inc(saved - unspared)
+            accounting.add_saving(turn, governed, usage)
             if request.history.first_output is None and outcome and outcome.output:
                 # Many conversations open alike, and the answer tells them apart.
                 turn.digest = request.history.head_after(outcome.output)

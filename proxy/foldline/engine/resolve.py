@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import replace
 
-from foldline import faults, policy
+from foldline import faults, policy, pricing
 from foldline.codec.jsonio import MAX_DEPTH
 from foldline.context import body_cache, claude_code, clients
 from foldline.context.body_cache import Body, BodyCache
@@ -46,6 +46,9 @@ class Resolver:
         client = caller.seen.get("user-agent", "")
         return self._policies.current.resolve(policy.RequestFacts(model, account, client, caller.seen))
 
+    def prices(self, caller: Caller, model: str, variant: pricing.Variant) -> pricing.PriceList | None:
+        return pricing.price_list(self._policies.current, model, str(caller.upstream.base), variant)
+
     async def resolve(self, incoming: Incoming, request_id: str) -> tuple[Request, HistorySource]:
         """Raises UnreadableError if the request can only be passed on as it is, after a fault of Foldline's too."""
         try:
@@ -78,7 +81,9 @@ class Resolver:
             if before is None or before > (self._limits.for_input((tenant, model), windows, cap) or 0):
                 larger_model = earlier
         own_limit = clients.own_limit(caller.seen, model) or claude_code.own_limit(caller.seen, model)
-        known_limit = None if self._windows.chosen(in_force, model) else own_limit
+        is_chosen = bool(self._windows.chosen(in_force, model))
+        known_limit = None if is_chosen else own_limit
+        avoids_step = resolved.settings.avoid_price_step and not is_chosen
         request = Request(
             id=request_id,
             caller=caller,
@@ -93,6 +98,7 @@ class Resolver:
             windows=windows,
             client_limit=state.record.client_limit if state.record.client_limit > 0 else known_limit,
             larger_model=larger_model,
+            price_step=pricing.price_step(in_force, model, str(caller.upstream.base)) if avoids_step else None,
             compaction_family=compaction_family(in_force, model),
             store_generation=generation,
             can_rewrite=loaded.can_rewrite,

@@ -12,7 +12,7 @@ def enforced(settings: Settings) -> Settings:
     """The settings that really apply. In shadow mode no model or hook is called, and nothing is refused."""
     if not settings.shadow:
         return settings
-    inert = {"producer": "baseline", "hooks": (), "quota": Quota(), "refuse_ungoverned": False}
+    inert = {"producer": "baseline", "hooks": (), "quota": Quota(), "deny": False, "refuse_ungoverned": False}
     return settings.model_copy(update=inert | {"locked": ("manual",) * settings.locks("manual")})
 
 
@@ -20,7 +20,12 @@ def without_effects(request: Request) -> Request:
     """Its checkpoints are kept apart from live ones."""
     resolved, tenant = replace(request.resolved, settings=enforced(request.settings)), f"{request.tenant}-shadow"
     return replace(
-        request, resolved=resolved, tenant=tenant, shadowed_producer=request.settings.producer, allows_recall=False
+        request,
+        resolved=resolved,
+        tenant=tenant,
+        shadowed_producer=request.settings.producer,
+        shadowed_quota=request.settings.quota,
+        allows_recall=False,
     )
 
 

@@ -68,6 +68,11 @@ class Quota(Table):
     def is_in_money(self) -> bool:
         return self.account_usd is not None or self.conversation_usd is not None
 
+    @property
+    def as_json(self) -> str:
+        """As the store records it: empty if no quota is set."""
+        return self.model_dump_json(exclude_none=True) if self.is_set else ""
+
     def period_start(self) -> float:
         hour = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
         day = hour.replace(hour=0)

@@ -6,14 +6,17 @@ from dataclasses import replace
 
 from cachetools import TTLCache
 
+from foldline import pricing
 from foldline.context.redaction import Redactor
 from foldline.engine.resolve import Resolver
+from foldline.formats.outcome import Usage
 from foldline.formats.responses.format import RESPONSES
 from foldline.formats.responses.outcome import ResponsesOutcome
 from foldline.formats.stored import decode_stored
 from foldline.responses.conversations import UpstreamConversations, append
 from foldline.responses.link_notes import LinkNotes
 from foldline.responses.listing import response_path
+from foldline.state import accounting
 from foldline.store import continuity
 from foldline.store.async_store import AsyncStore
 from foldline.store.records import Link, Turn
@@ -75,16 +78,19 @@ class Background:
                 await append(caller, notes.conversation, given + outcome.output)
             unfinished.pop(key, None)
             identity = self._resolver.identify(caller)
-            patterns = self._resolver.settings_for(caller, link.account, notes.model).settings.redact
-            output = Redactor(patterns, identity.secrets).stored(outcome.output if notes.is_archived else [])
+            settings = self._resolver.settings_for(caller, link.account, notes.model).settings
+            output = Redactor(settings.redact, identity.secrets).stored(outcome.output if notes.is_archived else [])
             link = replace(link, output=output, notes=replace(notes, is_pending=False, unappended="[]").dump())
-            await self._store.commit(link, output_usage(link, identity.payer, notes.model, outcome))
+            prices = self._resolver.prices(caller, notes.model, pricing.variant_of(outcome.response))
+            turn = _output_turn(link, notes.model, outcome.usage, prices)
+            await self._store.commit(link, replace(turn, payer=identity.payer, quota=settings.quota.as_json))
         finally:
             self._settling.discard(link.id)
         return link
 
 
-def output_usage(link: Link, payer: str, model: str, outcome: ResponsesOutcome) -> Turn:
-    """The input was counted when the response was queued."""
-    owner = link.conversation, link.root, link.account
-    return Turn(link.id, *owner, time.time(), "background", model, output_tokens=outcome.usage.output, payer=payer)
+def _output_turn(link: Link, model: str, usage: Usage, prices: pricing.PriceList | None) -> Turn:
+    """The input was counted when the response was queued, but its size still decides the output's rate."""
+    turn = Turn(link.id, link.conversation, link.root, link.account, time.time(), "background", model)
+    cost = pricing.Cost(0, 0, 0, prices.cost(usage).output) if prices else None
+    return accounting.billed(turn, Usage(output=usage.output), cost)

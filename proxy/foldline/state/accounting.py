@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import structlog
 
-from foldline import metrics
+from foldline import metrics, pricing
 from foldline.context import claude_code, clients
 from foldline.context.decision import Decision, phase
 from foldline.formats.outcome import Usage
+from foldline.pricing import Cost
 from foldline.state.conversations import new_id
 from foldline.state.prompt import Prompt
 from foldline.state.sessions import session_of
-from foldline.store.records import Conversation, Event, Turn
+from foldline.store.records import DOLLAR, Conversation, Event, Turn
 
 log = structlog.get_logger()
 _LOGGED = ("conversation", "status", "trigger", "reason", "implementation", "phase", "tokens_before", "tokens_after")
@@ -41,21 +42,70 @@ def conversation(prompt: Prompt) -> Conversation:
 
 
 def turn(prompt: Prompt, purpose: str, model: str, usage: Usage) -> Turn:
-    for kind, tokens in (("input", usage.input), ("cached", usage.cached), ("output", usage.output)):
-        if tokens:
-            metrics.TOKENS.labels(purpose, kind).inc(tokens)
-    return Turn(
+    request = prompt.request
+    quota = request.shadowed_quota or request.settings.quota
+    record = Turn(
         id=new_id(),
-        **prompt.request.owner,
-        payer=prompt.request.identity.payer,
+        **request.owner,
+        payer=request.identity.payer,
         at=time.time(),
         purpose=purpose,
-        model=prompt.request.redact(model),
+        model=request.redact(model),
         checkpoint=prompt.view.checkpoint_id,
-        input_tokens=usage.input,
-        cached_tokens=usage.cached,
-        output_tokens=usage.output,
+        quota=quota.as_json,
     )
+    prices = request.prices(model)
+    return billed(record, usage, prices.cost(usage) if prices else None)
+
+
+def billed(record: Turn, usage: Usage, cost: Cost | None) -> Turn:
+    """Fills in a call's tokens and cost, and counts them in the metrics."""
+    tokens = usage.input, usage.cached, usage.cache_write, usage.output
+    record.input_tokens, record.cached_tokens, record.cache_write_tokens, record.output_tokens = tokens
+    if cost:
+        record.priced = True
+        record.input_cost, record.cached_cost, record.cache_write_cost, record.output_cost = cost
+    else:
+        metrics.UNPRICED.inc()
+    for at, kind in enumerate(Cost._fields):
+        if tokens[at]:
+            metrics.TOKENS.labels(record.purpose, kind).inc(tokens[at])
+        if cost and cost[at]:
+            metrics.COST.labels(record.purpose, kind).inc(cost[at] / DOLLAR)
+    return record
+
+
+def add_saving(record: Turn, prompt: Prompt, usage: Usage) -> None:
+    """What compaction spared a client's turn, whose sizes are filled in. `prompt` is the one that policy made."""
+    request, spared = prompt.request, record.raw_tokens - record.sent_tokens
+    before, request.conversation.last_turn = request.conversation.last_turn or request.conversation.stored_turn, record
+    record.over_quota = request.over_quota
+    if record.over_quota:
+        metrics.SHADOW_OVER_QUOTA.inc()
+    if not record.checkpoint:
+        return
+    record.oversize = not record.shadow and 0 < record.limit_tokens < record.raw_tokens  # a shadow's was really sent
+    if record.oversize:
+        metrics.OVERSIZE.inc()
+        return
+    if prices := request.prices(request.model):
+        is_first = bool(prompt.installed_by)
+        if record.shadow:
+            record.saved_cost = record.cost - sum(prices.cost(pricing.compacted(usage, spared, is_first=is_first)))
+        else:
+            warm = _warm_tokens(record, before) if is_first else None
+            record.saved_cost = sum(prices.cost(pricing.uncompacted(usage, spared, warm))) - record.cost
+    if not record.shadow:
+        metrics.SAVED.inc(spared)
+        metrics.SAVED_COST.inc(record.saved_cost / DOLLAR)
+
+
+def _warm_tokens(record: Turn, before: Turn | None) -> int:
+    """The step before, unless nothing shows a cache in use. In doubt it is taken as warm, so less is claimed."""
+    if not before:
+        return record.raw_tokens
+    is_cached = any(each.cached_tokens or each.cache_write_tokens for each in (record, before))
+    return before.raw_tokens if is_cached else 0
 
 
 def event(

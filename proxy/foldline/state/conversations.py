@@ -46,6 +46,7 @@ class ConversationState:
     checkpoint: LoadedCheckpoint | None = None
     hidden_calls: dict[bytes, HiddenCalls] = field(default_factory=dict)
     reported: ReportedUsage | None = None
+    last_turn: Turn | None = None  # says what the upstream's cache would hold with no compaction
     prepared: tuple[str, bytes] | None = None  # the key of the job that is producing ahead of need
     archived: tuple[str, bytes] | None = None  # the last segment and the digest at its end
     place: Place | None = None

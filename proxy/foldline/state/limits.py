@@ -66,9 +66,13 @@ class Limits:
             fill = size.share_of(most)
             limits.append(most.bytes and max(tokens * most.bytes // text_bytes, 1))  # media is dropped, not counted
         last_size = view.checkpoint.record.tokens_after if view.checkpoint else prompt.fixed
-        return Pressure(
+        pressure = Pressure(
             tokens, min(filter(None, limits), default=None), last_size, prompt.client_threshold, fill, ratio
         )
+        if not request.price_step:
+            return pressure
+        counted = None if prompt.is_rough else view
+        return decision.with_price_step(pressure, request.settings, request.price_step, prompt.fixed, counted)
 
     def budget(self, prompt: Prompt) -> TokenBudget:
         request = prompt.request

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypedDict
 
+from foldline import pricing
 from foldline.context import recall
 from foldline.context.body_cache import Body
 from foldline.context.history import History
 from foldline.context.redaction import Redactor
 from foldline.formats.envelope import Envelope
 from foldline.formats.protocols import Format
-from foldline.policy import Policy, Resolved, Settings
+from foldline.policy import Policy, Quota, Resolved, Settings
 from foldline.state.accounts import Identity, secrets_among
 from foldline.state.conversations import ConversationState
 from foldline.upstream.caller import Caller
@@ -49,6 +50,9 @@ class Request:
     allows_recall: bool
     is_on_trial: bool = False  # it carries on another account's conversation, with a credential not yet accepted
     shadowed_producer: str = ""  # in shadow mode, the producer that policy would have used
+    shadowed_quota: Quota | None = None  # and the quota that it would have enforced
+    over_quota: bool = False  # that quota would have refused it
+    price_step: int | None = None  # the size to stay under, because a larger request costs more for every token
     started: float = field(default_factory=time.monotonic)
 
     @property
@@ -94,6 +98,11 @@ class Request:
     def may_get_recall(self) -> bool:
         is_wanted = self.allows_recall and self.settings.recall
         return is_wanted and self.envelope.takes_hidden_tool and recall.NAME not in self.envelope.tool_names
+
+    def prices(self, model: str) -> pricing.PriceList | None:
+        """For a call in this request's name, to its own model or another."""
+        variant = pricing.variant_of(self.envelope.values)
+        return pricing.price_list(self.policy, model, str(self.caller.upstream.base), variant)
 
     @cached_property
     def redact(self) -> Redactor:
