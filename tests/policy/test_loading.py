@@ -161,11 +161,14 @@ def test_the_most_specific_model_table_applies(load):
         ("gpt-5", (272_000, False, None)),
         ("gpt-5.1-codex-max", (272_000, False, None)),
         ("gpt-5.4-mini-2026-03-17", (272_000, False, None)),
+        ("gpt-4", (8_192, True, None)),
+        ("deepseek-r1", None),  # an open model's window depends on who runs it
+        ("gpt-oss-20b", None),
         ("gpt-5.4", (922_000, False, None)),
         ("gpt-5.5-2026-04-23", (922_000, False, "2911")),
         ("gpt-5.6-sol", (922_000, False, "3000")),
         ("OpenAI/GPT-6.3-astra", (922_000, False, "3000")),
-        *((name, None) for name in ("gpt-5.7", "gpt-5.10", "gpt-50", "gpt-4", "gpt-5-chat-latest", "my-gpt-5", "")),
+        *((name, None) for name in ("gpt-5.7", "gpt-5.10", "gpt-50", "gpt-5-chat-latest", "my-gpt-5", "")),
     ],
 )
 def test_known_models(model, expected):

@@ -104,7 +104,9 @@ class Engine:
         prompt = entry.prompt = await self.checkpoints.prompt_for(
             request, threshold, is_counted=source.loaded.is_counted
         )
-        await self._quotas.check(request.settings.quota, request.spender, request.conversation.record.root, request.caller)
+        await self._quotas.check(
+            request.settings.quota, request.spender, request.conversation.record.root, request.caller
+        )
         if source.compact_for_client:
             entry.status = await source.compact_for_client(prompt.exact(), sink)
             return

@@ -69,7 +69,7 @@ class StatedWindows:
             if not (asking := self._listed.get((account, model))):
                 asking = self._listed[account, model] = asyncio.create_task(self._discover(caller, account, model))
             listed = await asyncio.shield(asking)
-        return [window] if (window := listed or _window_of(known_model(model))) else []
+        return [window] if (window := listed or _window_of(known_model(model, str(caller.upstream.base)))) else []
 
     def close(self) -> None:
         for asking in self._listed.values():
