@@ -3,7 +3,8 @@
 import asyncio
 from dataclasses import replace
 
-from foldline import faults, policy, pricing
+from foldline import faults, policy
+from foldline.upstream import pricing
 from foldline.codec.jsonio import MAX_DEPTH
 from foldline.context import body_cache, claude_code, clients
 from foldline.context.body_cache import Body, BodyCache

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cachetools import TTLCache
 
-from foldline import pricing
+from foldline.upstream import pricing
 from foldline.context.redaction import Redactor
 from foldline.engine.resolve import Resolver
 from foldline.formats.outcome import Usage

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import structlog
 
-from foldline import metrics, pricing
+from foldline import metrics
+from foldline.upstream import pricing
 from foldline.context import claude_code, clients
 from foldline.context.decision import Decision, phase
 from foldline.formats.outcome import Usage
-from foldline.pricing import Cost
+from foldline.upstream.pricing import Cost
 from foldline.state.conversations import new_id
 from foldline.state.prompt import Prompt
 from foldline.state.sessions import session_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypedDict
 
-from foldline import pricing
+from foldline.upstream import pricing
 from foldline.context import recall
 from foldline.context.body_cache import Body
 from foldline.context.history import History
