@@ -4,7 +4,6 @@ import asyncio
 from dataclasses import replace
 
 from foldline import faults, policy
-from foldline.upstream import pricing
 from foldline.codec.jsonio import MAX_DEPTH
 from foldline.context import body_cache, claude_code, clients
 from foldline.context.body_cache import Body, BodyCache
@@ -18,6 +17,7 @@ from foldline.state.accounts import Accounts, Identity
 from foldline.state.limits import Limits
 from foldline.state.request import Request
 from foldline.store.async_store import AsyncStore
+from foldline.upstream import pricing
 from foldline.upstream.caller import Caller
 from foldline.upstream.windows import StatedWindows, compaction_family
 

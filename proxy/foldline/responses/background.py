@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from cachetools import TTLCache
 
-from foldline.upstream import pricing
 from foldline.context.redaction import Redactor
 from foldline.engine.resolve import Resolver
 from foldline.formats.outcome import Usage
 from foldline.formats.responses.format import RESPONSES
 from foldline.formats.responses.outcome import ResponsesOutcome
 from foldline.formats.stored import decode_stored
+from foldline.policy import Quota
 from foldline.responses.conversations import UpstreamConversations, append
 from foldline.responses.link_notes import LinkNotes
 from foldline.responses.listing import response_path
@@ -20,6 +20,7 @@ from foldline.state import accounting
 from foldline.store import continuity
 from foldline.store.async_store import AsyncStore
 from foldline.store.records import Link, Turn
+from foldline.upstream import pricing
 from foldline.upstream.caller import Caller
 
 _MOST_UNSETTLED = 64
@@ -82,15 +83,18 @@ class Background:
             output = Redactor(settings.redact, identity.secrets).stored(outcome.output if notes.is_archived else [])
             link = replace(link, output=output, notes=replace(notes, is_pending=False, unappended="[]").dump())
             prices = self._resolver.prices(caller, notes.model, pricing.variant_of(outcome.response))
-            turn = _output_turn(link, notes.model, outcome.usage, prices)
-            await self._store.commit(link, replace(turn, payer=identity.payer, quota=settings.quota.as_json))
+            turn = output_usage(link, identity.payer, notes.model, outcome.usage, prices, settings.quota)
+            await self._store.commit(link, turn)
         finally:
             self._settling.discard(link.id)
         return link
 
 
-def _output_turn(link: Link, model: str, usage: Usage, prices: pricing.PriceList | None) -> Turn:
+def output_usage(
+    link: Link, payer: str, model: str, usage: Usage, prices: pricing.PriceList | None, quota: Quota
+) -> Turn:
     """The input was counted when the response was queued, but its size still decides the output's rate."""
-    turn = Turn(link.id, link.conversation, link.root, link.account, time.time(), "background", model)
+    owner = link.conversation, link.root, link.account
+    turn = Turn(link.id, *owner, time.time(), "background", model, payer=payer, quota=quota.as_json)
     cost = pricing.Cost(0, 0, 0, prices.cost(usage).output) if prices else None
     return accounting.billed(turn, Usage(output=usage.output), cost)

@@ -74,7 +74,8 @@ class ResponsesHistory(WholeHistory):
             link, kept = await self._links.keep(request, self.reply, chain, notes)
             records += kept
             if self._was_queued:
-                records.append(output_usage(link, request.identity.payer, request.model, outcome))
+                prices, quota = request.prices(request.model), request.settings.quota
+                records.append(output_usage(link, request.identity.payer, request.model, outcome.usage, prices, quota))
             self._was_queued = outcome.pending
         return records
 

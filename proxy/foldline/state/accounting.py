@@ -6,15 +6,15 @@ from dataclasses import replace
 import structlog
 
 from foldline import metrics
-from foldline.upstream import pricing
 from foldline.context import claude_code, clients
 from foldline.context.decision import Decision, phase
 from foldline.formats.outcome import Usage
-from foldline.upstream.pricing import Cost
 from foldline.state.conversations import new_id
 from foldline.state.prompt import Prompt
 from foldline.state.sessions import session_of
 from foldline.store.records import DOLLAR, Conversation, Event, Turn
+from foldline.upstream import pricing
+from foldline.upstream.pricing import Cost
 
 log = structlog.get_logger()
 _LOGGED = ("conversation", "status", "trigger", "reason", "implementation", "phase", "tokens_before", "tokens_after")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypedDict
 
-from foldline.upstream import pricing
 from foldline.context import recall
 from foldline.context.body_cache import Body
 from foldline.context.history import History
@@ -15,6 +14,7 @@ from foldline.formats.protocols import Format
 from foldline.policy import Policy, Quota, Resolved, Settings
 from foldline.state.accounts import Identity, secrets_among
 from foldline.state.conversations import ConversationState
+from foldline.upstream import pricing
 from foldline.upstream.caller import Caller
 from foldline.upstream.windows import Window
 
