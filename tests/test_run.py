@@ -56,8 +56,8 @@ async def test_a_command_runs_past_the_window_on_the_base_url_that_it_had(upstre
     assert (len(upstream.turns), upstream.refusals) == (20, [])
     events = [json.loads(line) for line in log.read_text().splitlines()]
     installed = [event.get("status") for event in events].count("installed")
-    tokens = r"\S+k tokens in \(\S+ cached\), \S+ out"
-    account = rf"foldline: 20 requests, {tokens}; {installed} compactions, \S+k tokens saved.*\n"
+    tokens = r"\S+k tokens in \(\S+ cached\), \S+ out, cost unknown"
+    account = rf"foldline: 20 requests, {tokens}; {installed} compactions, \S+ tokens saved.*would not have fitted\n"
     assert re.fullmatch(account, finished.stderr)
     assert "sk-secret" not in log.read_text()
     assert '"turns": 20' in (await run_foldline("usage", "--json", *options[:2])).stdout
