@@ -37,7 +37,7 @@ def test_finds_text_in_any_script_deep_in_an_output(text, query):
 
 def test_finds_text_that_json_escaped():
     items = edit("a.py", new='say("こんにちは")') + tool("get", {}, {"city": "東京"})
-    assert handles(search(items, 'say("こんにちは")')) == [recall.handle(items[0])]
+    assert handles(search(items, 'say("こんにちは")')) == list(map(recall.handle, items[:2]))
     assert handles(search(items, "東京")) == [recall.handle(items[3])]
 
 

@@ -21,6 +21,7 @@ from foldline.compaction.producers.model_free import BASELINE, RESET
 from foldline.compaction.producers.summary import SUMMARY
 from foldline.context.notes import ProducerOutput
 from foldline.context.sizes import Size
+from foldline.context.stand_in import ReplacementInput, what_stays
 from foldline.context.user_messages import CHECKPOINT_PREFIX, is_checkpoint
 from foldline.errors import ApiError, NoRoomError, ProducerError
 from foldline.formats.items import Item, Kind, total_tokens
@@ -130,6 +131,10 @@ class Fallback:
         steps = view.between(view.cursor, fold)
         if candidate.producer.is_opaque:  # what it makes can't be redacted afterwards
             steps = await asyncio.to_thread(request.redact.items, steps)
+        layout = ReplacementInput(
+            view, self._limits.budget(prompt), request.settings, request.redact, prompt.can_recall, index=True
+        )
+        stays = await asyncio.to_thread(what_stays, layout, fold) if candidate.producer is SUMMARY else ""
         return ProducerInput(
             send=partial(self._send, prompt, model, bool(stated)),
             format=request.format,
@@ -142,6 +147,7 @@ class Fallback:
             kept=prompt.preamble + view.replacement + _crowded_out(prompt, summary_tokens),
             steps=steps,
             prompt=request.settings.summary_prompt,
+            what_stays=stays,
             summary_tokens=summary_tokens,
             most_calls=self._most_calls(prompt, total_tokens(steps) > limit) if candidate.producer is SUMMARY else 1,
         )

@@ -41,6 +41,10 @@ _LINE_NUMBER = re.compile(r"^\s*\d+[:→\t|]")
 _UNSPACED_WORD = re.compile(f"[{UNSPACED}]")
 _PIECE = re.compile(r".{1,256}[\W\u1160-\u11ff\uff9e\uff9f]{0,30}", re.S)  # ends after whatever joins its last letter
 _LONGEST_QUERY, _MOST_TERMS, _MOST_PLACES, _MOST_HITS, _MOST_SHOWN = 1_000, 24, 40, 100, 8
+_SHORTEST_EXCERPT = 60  # tokens
+_ID_BYTES = 200  # the most by which the ids of two equal calls make their sizes differ
+_CANNOT_ATTACH = "[It also has images or files, which this API can't return here. Ask the user to send them again.]"
+_NO_ROOM_TO_ATTACH = "[It also has images or files, for which there is no room now.]"
 _OUT_OF_VIEW = 1.5
 _NEAR = 200  # characters within which words count as found together
 _SPEAKERS = {
@@ -110,6 +114,34 @@ def search(items: Sequence[Item], folded: int, query: str, budget: int, redact: 
     return tokens.head(answer, budget)
 
 
+def result_for(call: Item, items: Sequence[Item], folded: int, budget: int, spare: int, redact: Redact) -> Item:
+    """The answer to a call. An item that is read from its start brings its images and files, within `spare` tokens."""
+    query = query_of(call).strip()
+    result = call.answered(text := search(items, folded, query, budget, redact))
+    match = _HANDLE.fullmatch(query[:_LONGEST_QUERY])
+    position = _position(items, f"h:{match[1].lower()}") if match and not int(match[2] or 0) else None
+    if position is None or not (parts := items[position].redacted(redact).attachments()):
+        return result
+    if (whole := result.attaching(parts)) is None:
+        return call.answered(f"{text}\n{_CANNOT_ATTACH}")
+    return whole if whole.tokens - result.tokens <= spare else call.answered(f"{text}\n{_NO_ROOM_TO_ATTACH}")
+
+
+def _position(items: Sequence[Item], wanted: str) -> int | None:
+    return next((at for at, item in enumerate(items) if wanted in (handle(item), handle(item.referent or item))), None)
+
+
+def _output_of(items: Sequence[Item], position: int) -> int | None:
+    """Where a call's output is. Of equal calls, a late one may only have been told that nothing has changed."""
+    if (call := items[position]).kind is not Kind.CALL:
+        return None
+    calls = (item for item in items if item.kind is Kind.CALL and abs(item.size - call.size) < _ID_BYTES)
+    same = {item.call_id for item in calls if item.call(str) == call.call(str)}
+    outputs = [at for at, item in enumerate(items) if item.kind is Kind.RESULT and item.call_id in same]
+    longest = max((len(items[at].text) for at in outputs), default=0)
+    return max((at for at in outputs if len(items[at].text) * 2 >= longest), default=None)
+
+
 def _text(item: Item, redact: Redact) -> str:
     text = (item.referent or item).readable(redact)
     hides_letters = text.startswith(("{", "[")) and "\\u" in text
@@ -132,12 +164,16 @@ def _source(items: Sequence[Item], position: int, redact: Redact) -> str:
 
 
 def _page(items: Sequence[Item], wanted: str, start: int, budget: int, redact: Redact) -> str:
-    position = next(
-        (at for at, item in enumerate(items) if wanted in (handle(item), handle(item.referent or item))), None
-    )
+    position = _position(items, wanted)
     if position is None:
         return f"No item has the handle {wanted}. Copy a handle exactly, or search by words to get one."
     text = _text(items[position], redact)
+    if (output := _output_of(items, position)) is not None:
+        ending = f"\n[end; its output is {handle(items[output])}]"
+    else:
+        ending = "\n[end]"
+    if not (text or start):
+        return f"{wanted} has no text."
     if start >= len(text):
         return f"{wanted} has {len(text)} characters of text. Pass {wanted} alone to read it from its start."
     source = tokens.head(_source(items, position, redact), budget // 5)
@@ -146,7 +182,7 @@ def _page(items: Sequence[Item], wanted: str, start: int, budget: int, redact: R
     while True:
         page = tokens.head(text[start : start + budget * 16], room)
         end = start + len(page)
-        answer = header + page + (f"\n[next page: {wanted}@{end}]" if end < len(text) else "\n[end]")
+        answer = header + page + (f"\n[next page: {wanted}@{end}]" if end < len(text) else ending)
         if not page or (excess := tokens.count(answer) - budget) <= 0:
             return answer
         room -= excess
@@ -178,11 +214,21 @@ def _excerpts(items: Sequence[Item], folded: int, query: str, budget: int, redac
     exact = sum(hit.exact for hit in hits)
     answer = f"Items with the exact text: {exact}. With only some of its words: {len(hits) - exact}. Best first:\n"
     size = min(max(budget // len(places), 120), 600)
+    excerpted = {place.hit.position for place in places}
     for place in places:
-        if (room := min(budget - tokens.count(answer), size)) < 60:
+        if (room := min(budget - tokens.count(answer), size)) < _SHORTEST_EXCERPT:
             break
         position = place.hit.position
-        answer += _excerpt(place, handle(items[position]), _source(items, position, redact), room)
+        output = _output_of(items, position)
+        if output is not None and output not in excerpted and room >= 2 * _SHORTEST_EXCERPT:
+            # A path is in the call, and what the model wants is in the output.
+            excerpted.add(output)
+            excerpt = _excerpt(place, handle(items[position]), _source(items, position, redact), room // 2)
+            text = _text(items[output], redact)
+            start = Place(Hit(output, text, text, [], exact=False), 0, 0)
+            answer += excerpt + _excerpt(start, handle(items[output]), "its output", room - tokens.count(excerpt))
+        else:
+            answer += _excerpt(place, handle(items[position]), _source(items, position, redact), room)
     return answer
 
 

@@ -9,9 +9,10 @@ from foldline.context.budgets import Allowances, Needs, TokenBudget
 from foldline.context.decision import phase
 from foldline.context.folded_state import FoldedState
 from foldline.context.memory import documents
+from foldline.context.memory.state import one_line
 from foldline.context.memory.writer import MemoryBudgets, MemoryText, MemoryWriter
 from foldline.context.redaction import Redactor
-from foldline.context.user_messages import Voice
+from foldline.context.user_messages import SortedMessages, Voice
 from foldline.context.view import View
 from foldline.formats import steps
 from foldline.formats.items import Item, Kind, total_tokens
@@ -19,6 +20,7 @@ from foldline.policy import Settings
 
 _RETAINED_WITH_OPAQUE = 64_000
 _LEAST_TASK, _PLAN_SLACK = 100, 20
+_QUOTED, _MOST_QUOTED = 50, 4  # characters of a message that the summariser is told of, and how many such
 _LOADED_TOOLS, _LOADED_TOOLS_OF_ROOM = 0.15, 0.25  # of the window, and of what unanswered input leaves of it
 _ESSENTIAL = 0.15  # of the window: what the user's words and the summary hold on to against a large step
 
@@ -84,20 +86,14 @@ class StandIn:
 
     def _needs(self) -> Needs:
         settings, notes = self.given.settings, self.folded.notes
-        typed = [entry.item for entry in self.dialogue if entry.voice in (Voice.USER, Voice.INTERRUPTION)]
         budget_is_set = "user_messages" in settings.budgets.model_fields_set
         plan, _ = documents.render(self.folded.memory.state, self.given.space.usable, "")
-        return Needs(
-            typed=total_tokens(typed),
-            answers=total_tokens(self.messages.of(Voice.MODEL)),
-            attached=sum(map(dialogue.attached_tokens, typed)),
-            injected=total_tokens([*self.injected.values(), *self.notices.values()]),
+        return replace(
+            _needs_of(replace(self.messages, dialogue=self.dialogue, injected=self.injected), self.given),
             pinned=sum(tokens.count(line) + 1 for line in notes.pinned),
             summary=tokens.count(notes.summary),
             plan=tokens.count(plan) + _PLAN_SLACK * bool(plan),
             in_hand=self.memory.in_hand_tokens(),
-            acts=self.messages.acts or self.given.view.history.first_call is not None,
-            has_tools=self.given.has_tools,
             user_budget=_RETAINED_WITH_OPAQUE if notes.opaque and not budget_is_set else None,
         )
 
@@ -162,5 +158,42 @@ class StandIn:
         return checkpoint_message.ANSWERED if self.messages.answered and last[Voice.MODEL] not in answers else ""
 
 
+def _needs_of(messages: SortedMessages, given: ReplacementInput) -> Needs:
+    typed = messages.of(Voice.USER, Voice.INTERRUPTION)
+    return Needs(
+        typed=total_tokens(typed),
+        answers=total_tokens(messages.of(Voice.MODEL)),
+        attached=sum(map(dialogue.attached_tokens, typed)),
+        injected=total_tokens([*messages.injected.values(), *messages.of(Voice.NOTICE)]),
+        acts=messages.acts or given.view.history.first_call is not None,
+        has_tools=given.has_tools,
+    )
+
+
 def _of_memory(parts: Allowances) -> MemoryBudgets:
     return MemoryBudgets(parts.plan, parts.in_hand, parts.baseline, parts.index)
+
+
+def what_stays(given: ReplacementInput, fold: int) -> str:
+    """Tells a summariser which of the user's messages a fold at `fold` keeps, so that it carries the others."""
+    # The summary is yet to be made, so room is left for a usual one. The memory's parts count as full.
+    messages, space = user_messages.sort_messages(given.view.history.items[:fold], given.settings.injected), given.space
+    needs = replace(_needs_of(messages, given), summary=space.budget("summary") // 2, in_hand=space.usable)
+    user = dialogue.of_user(messages.dialogue, space.parts(needs).user_messages, given.recall)
+    if not (user.dropped or user.shortened):
+        return "The user's messages stay, so don't repeat them."
+
+    def opening(at: int) -> str:
+        return f'"{one_line(messages.dialogue[at].item.text, _QUOTED)}"'
+
+    lost = []
+    if user.dropped:
+        ends = dict.fromkeys(map(opening, (user.dropped[0], user.dropped[-1])))
+        lost.append(f"Left out: {len(user.dropped)}, from {' to '.join(ends)}.")
+    if user.shortened:
+        named = dict.fromkeys([*user.shortened[:1], *user.shortened[-_MOST_QUOTED:]])
+        lost.append(f"Cut in the middle: {len(user.shortened)}, such as {', '.join(map(opening, named))}.")
+    return (
+        f"Not all of the user's messages will stay. {' '.join(lost)} Carry every requirement, permission and "
+        "retraction in those that still holds. The others stay, so don't repeat them."
+    )

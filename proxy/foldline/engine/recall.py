@@ -16,6 +16,7 @@ from foldline.store.async_store import AsyncStore
 
 _LARGEST_RESULT, _SMALLEST_RESULT = 4_000, 150
 _SHARE = 0.08  # of the window, for one round's results
+_ATTACHED_SHARE = 0.8  # of what is free, for the images and files that are asked for by their handles
 _NO_ROOM = "No room for this result now. Ask again in a later step."
 _NO_MORE = "No more searches in this step. Go on with what you have."
 
@@ -57,15 +58,14 @@ class RecallRounds:
                 self._hidden.append((len(self.shown), item))
             else:
                 self.shown.append(item)
-        texts = [_NO_MORE] * len(calls)
+        self.unsent = [call.answered(_NO_MORE) for call in calls]
         if calls and self.is_open:
             request, store = prompt.request, self._store
             has_discarded = request.history.is_restated or request.conversation.record.archives
             found = await store.read(reach.discarded, store.sync, request) if has_discarded else None
-            texts = await asyncio.to_thread(
+            self.unsent = await asyncio.to_thread(
                 _search, prompt, *(found or ([], [])), calls, total_tokens(outcome.output), budget
             )
-        self.unsent = [call.answered(text) for call, text in zip(calls, texts, strict=True)]
         self._hidden += [(len(self.shown), result) for result in self.unsent]
         if not self.will_resume(outcome):
             return None
@@ -75,7 +75,7 @@ class RecallRounds:
 
 def _search(
     prompt: Prompt, earlier: list[Item], archived: list[Item], calls: list[Item], written: int, budget: TokenBudget
-) -> list[str]:
+) -> list[Item]:
     free = budget.fixed + budget.room - prompt.estimate - written
     room = int(min(free, max(budget.limit * _SHARE, 2 * _SMALLEST_RESULT)))
     answered = max(min(room // (_SMALLEST_RESULT + 40), len(calls)), 0)
@@ -83,5 +83,8 @@ def _search(
     items, redact = [item.referent or item for item in prompt.request.history.items], prompt.request.redact
     items, folded = earlier + reach.with_originals(items, archived), len(earlier) + prompt.view.cursor
     metrics.RECALLS.inc(answered)
-    found = [recall.search(items, folded, recall.query_of(call), size, redact) for call in calls[:answered]]
-    return found + [_NO_ROOM] * (len(calls) - answered)
+    results, spare = [], int((free - room) * _ATTACHED_SHARE)
+    for call in calls[:answered]:
+        results.append(recall.result_for(call, items, folded, size, spare, redact))
+        spare -= max(results[-1].tokens - size, 0)
+    return results + [call.answered(_NO_ROOM) for call in calls[answered:]]

@@ -229,6 +229,14 @@ class Item(ABC):
         content = self.value.get("content")
         return [self._text_part(content)] if isinstance(content, str) else list(map(as_object, as_list(content)))
 
+    def attachments(self) -> list[Json]:
+        """The images and files in it, as parts."""
+        return [part for part in self._contents(self._readable()) if not isinstance(part, str)]
+
+    def attaching(self, parts: list[Json]) -> "Item | None":
+        """A result that `answered` made, with these images and files too. None where a result holds only text."""
+        return None
+
     def with_parts(self, parts: list[Json]) -> Self:
         """Some of a message's parts as a message of their own."""
         return self.edited(content=parts, id=None)

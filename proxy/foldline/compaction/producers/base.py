@@ -37,6 +37,7 @@ class ProducerInput:
     kept: list[Item]  # the preamble and the previous checkpoint, which are never dropped
     steps: list[Item]
     prompt: str | None  # the policy's own request for a summary
+    what_stays: str  # of the user's messages, in words for the summariser
     summary_tokens: int
     most_calls: int  # that are answered, for steps that don't fit one
 

@@ -19,7 +19,7 @@ from foldline.formats.outcome import Outcome
 
 PROMPT = """\
 Pause the task. The steps above are about to leave your context, and you will carry on from a note that you write now. \
-The user's messages stay, so don't repeat them. If there is an earlier checkpoint above, your note replaces its \
+{what_stays} If there is an earlier checkpoint above, your note replaces its \
 summary: bring forward all of it that still matters. Write, in the conversation's language:
 - Goal: what is being asked now, and what would count as done.
 - Progress: what is finished, and how you know.
@@ -47,7 +47,7 @@ async def _produce(given: ProducerInput) -> ProducerOutput:
 
 async def _in_pieces(given: ProducerInput) -> tuple[list[str], int]:
     """The notes in order, and how many of the oldest steps none of them covers."""
-    room = int(given.limit * FULL) - given.format.message(given.prompt or PROMPT).tokens
+    room = int(given.limit * FULL) - given.format.message(_prompt(given)).tokens
     opening = _opening(given, room)
     rooms = room - total_tokens(given.kept), room - total_tokens(opening)
     parts, unseen = await asyncio.to_thread(pieces.divided, given.steps, *rooms, given.most_calls)
@@ -78,7 +78,7 @@ async def _in_pieces(given: ProducerInput) -> tuple[list[str], int]:
 
 
 async def _in_one(given: ProducerInput) -> tuple[list[str], int]:
-    prompt = given.prompt or PROMPT.format(words=min(max(given.summary_tokens // 2, 40), _MOST_WORDS))
+    prompt = _prompt(given)
     plan = given.format.summary_plan(given.envelope, given.model, given.kept + given.steps, given.summary_tokens)
     can_divide = given.most_calls > 1 and len(steps.output_starts(given.steps)) > 1
     while True:
@@ -96,6 +96,11 @@ async def _in_one(given: ProducerInput) -> tuple[list[str], int]:
     if _called_a_tool(outcome) or not outcome.final_text:
         raise ProducerError("called a tool" if _called_a_tool(outcome) else "empty or refused")
     return [outcome.final_text], unseen
+
+
+def _prompt(given: ProducerInput) -> str:
+    words = min(max(given.summary_tokens // 2, 40), _MOST_WORDS)
+    return given.prompt or PROMPT.format(what_stays=given.what_stays, words=words)
 
 
 def _called_a_tool(outcome: Outcome) -> bool:

@@ -32,7 +32,7 @@ class Replaced(NamedTuple):
 
 
 class Unknown(NamedTuple):
-    """A change to the files whose names occur in `mentions`, to the one at `path`, or with neither, to any."""
+    """A change to the file or folder at `path`, to the files named in `mentions`, or with neither, to any."""
 
     path: str = ""
     mentions: str = ""
@@ -65,8 +65,13 @@ _PRINT = re.compile(rf"(cat|head|tail)(?: -n? ?\d+)? {_PATH}( *\| *head [^|]*)?"
 _HEREDOC_FILE = re.compile(rf"cat (?:> ?{_PATH} )?<< ?(['\"]?)(\w+)\2(?: ?> ?{_PATH})?\n(.*?)\n\3(?:\n|\Z)", re.S)
 _CHANGES_TREE = re.compile(
     r"\bgit (?:-C \S+ )?(?:checkout(?! -[bB] )|switch(?! -[cC] )|restore(?! --staged)|reset --hard|stash(?! list| show)"
-    r"|pull|merge(?!-)|rebase|revert|cherry-pick|apply|am )|\bpatch -p|\brm -\w*r"
+    r"|pull|merge(?!-)|rebase|revert|cherry-pick|apply|am )|\bpatch -p"
 )
+_QUOTED = re.compile(r"""'[^']{0,4000}'|"[^"]{0,4000}\"""")
+_REMOVES_FOLDERS = re.compile(r"\brm -[a-qs-z]{0,4}r\w{0,4} ([^;&|\n]{1,1000})")
+_MANY_FILES = re.compile(r"[*$]|xargs|-exec")
+_WORKING_DIFF = re.compile(r"git (?:--no-pager )?diff(?: HEAD)?(?: -- [^|;&<>]+| [\w./-]+\.\w{1,9})?")
+_HUNK = re.compile(r"^@@ -\d{1,7}(?:,\d{1,7})? \+(\d{1,7})(?:,\d{1,7})? @@.*\n", re.M)
 _EDITS_IN_PLACE = re.compile(r"\b(?:sed|perl) (?:-\w+ )*-\w*i")
 _SCRIPT_WRITES = re.compile(r"""\.write|write_?[fF]ile|open\([^)\n]{0,200}['"][wa]|\bgit (?:mv|rm)\b""")
 
@@ -163,14 +168,16 @@ def _of_patch(patch: str, folder: str) -> Iterator[Event]:
 def _of_command(exchange: Exchange, command: str) -> list[Event]:
     intent = exchange.intent
     events: list[Event] = [Unknown(path) for path, effect in intent.files.items() if effect != "read"]
-    bare = shell.without_heredocs(command)
-    if _CHANGES_TREE.search(bare) or (_EDITS_IN_PLACE.search(bare) and (not events or re.search(r"\*\.|xargs", bare))):
+    bare = _QUOTED.sub("''", shell.without_heredocs(command))
+    folder = intent.folder or exchange.folder
+    for removed in _REMOVES_FOLDERS.findall(bare):
+        events += [Unknown(shell.resolve(folder, word)) for word in removed.split()]
+    if _CHANGES_TREE.search(bare) or (_EDITS_IN_PLACE.search(bare) and _MANY_FILES.search(bare)):
         return [Unknown()]
     if _SCRIPT_WRITES.search(command) or _EDITS_IN_PLACE.search(bare):
         events.append(Unknown(mentions=command))
     if exchange.failed or exchange.outcome.job:
         return events
-    folder = intent.folder or exchange.folder
     if moved := re.match(rf"cd {_PATH} *&& *", command):
         folder, command = shell.resolve(folder, _unquoted(moved[1])), command[moved.end() :]
     if (saved := _HEREDOC_FILE.match(command)) and (name := saved[1] or saved[4]):
@@ -189,6 +196,8 @@ def _printed(command: str, folder: str, output: str) -> list[Event]:
         return _plain(
             shell.resolve(folder, _unquoted(shown[2])), output, start, whole=shown[1] == "cat" and not shown[3]
         )
+    if _WORKING_DIFF.fullmatch(command) and ".." not in command:
+        return list(_of_diff(output, folder))
     parts = [part.strip() for part in re.split(r"&&|;|\n", command)]
     ranges = [match for part in parts if (match := _PRINT_RANGE.fullmatch(part))]
     if len(parts) == len(ranges) == 1:
@@ -201,6 +210,18 @@ def _printed(command: str, folder: str, output: str) -> list[Event]:
         events.append(Seen(shell.resolve(folder, _unquoted(each[3])), lines[:size], int(each[1])))
         del lines[:size]
     return events
+
+
+def _of_diff(diff: str, folder: str) -> Iterator[Event]:
+    """The new side of each hunk, up to where the output was cut."""
+    if cut := _TRUNCATION.search(diff):
+        diff = diff[: diff.rfind("\n", 0, cut.start()) + 1]
+    _, *sections = PATCHED_FILE.split(diff)
+    for name, body in zip(sections[1::3], sections[2::3], strict=True):
+        _, *hunks = _HUNK.split(body.partition("\ndiff --git ")[0])
+        for start, hunk in zip(hunks[::2], hunks[1::2], strict=True):
+            lines = [line[1:] for line in hunk.split("\n") if line[:1] in (" ", "+")]
+            yield Seen(shell.resolve(folder, name.strip()), lines, int(start))
 
 
 def _unquoted(word: str) -> str:

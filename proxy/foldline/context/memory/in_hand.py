@@ -4,23 +4,30 @@ Only the newest exchanges are replayed. Any such suffix gives a true picture, si
 """
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from foldline.codec import tokens
 from foldline.context.memory.file_events import Event, Replaced, Seen, Unknown, events_of
 from foldline.context.memory.known_file import KnownFile, Piece, is_telling, key
-from foldline.context.memory.recent import Exchange, Recent
+from foldline.context.memory.recent import Exchange, Message, Recent
 
 _CHARACTERS_A_TOKEN = 60  # of files, replayed for each token of the budget
 _MOST_EXCHANGES = 300
 _LONGEST_LINE = 1_000
-_BLOCK, _LONGEST_BLOCK = 6, 14  # lines
-_WRITTEN, _CREATED, _NEAR_EDIT, _EDITED_FILE = 3.0, 2.0, 2.0, 2.0
+_BLOCK, _LONGEST_BLOCK = 6, 24  # lines
+_WRITTEN, _CREATED, _NEAR_EDIT = 6.0, 1.5, 1.5
 _NEAR = 12  # lines
 _FOCUSED = 60  # lines: a longer read says less about each of them
-_AGE_POWER, _AGE_START = 1.0, 8
+_AGE_POWER, _AGE_START = 0.6, 8
+_FILE_POWER, _LENGTH_POWER, _REPEAT = 0.5, 0.5, 0.25
+_MENTIONED, _FILE_MENTIONED = 2.0, 0.5
+_MOST_MESSAGES, _LONGEST_MESSAGE = 6, 20_000
+_FILE_NAME = re.compile(r"(?<![\w./@~-])[\w./@~-]{3,300}+")
+_WORD = re.compile(r"\w{6,80}")
 _PIECE_TOKENS = 6
 
 
@@ -43,43 +50,45 @@ class FilesInHand:
         self._worth: dict[str, dict[str, float]] = defaultdict(dict)  # by path, and by a line's key
         self._visible: dict[str, set[str]] = defaultdict(set)
         self._written: dict[str, dict[str, float]] = defaultdict(dict)
-        self._edited: set[str] = set()
         self._last_use: dict[str, float] = {}
         for age, position, events in reversed(list(_newest(recent, budget * _CHARACTERS_A_TOKEN))):
             for event in events:
                 self._apply(event, (age + _AGE_START) ** -_AGE_POWER, is_visible=position >= fold)
+        messages = (each.text for each in islice(recent, _MOST_EXCHANGES) if isinstance(each, Message))
+        self._talk = "\n".join(text[:_LONGEST_MESSAGE] for text in islice(messages, _MOST_MESSAGES))
+        self._mentioned = {word for word in _WORD.findall(self._talk) if "_" in word or not word[1:].islower()}
         self._blocks = sorted(self._all_blocks(), key=lambda block: -block.worth)
 
     def _apply(self, event: Event, recency: float, *, is_visible: bool) -> None:
         if isinstance(event, Unknown):
-            named = [path for path in self._files if posixpath.basename(path) in event.mentions]
-            changed = [path for path in self._files if _may_be_same(path, event.path)] if event.path else named
-            for path in changed if event.path or event.mentions else list(self._files):
-                del self._files[path]
+            named = [event.path] if event.path else [*map(posixpath.normpath, _FILE_NAME.findall(event.mentions))]
+            for path in list(self._files):
+                if any(_may_be_same(path, name) or path.startswith(f"{name}/") for name in named):
+                    del self._files[path]
             return
         path = event.path
         if isinstance(event, Replaced) or event.written:
-            self._edited.add(path)
             for other in [other for other in self._files if other != path and _may_be_same(other, path)]:
                 del self._files[other]
         if isinstance(event, Seen):
             self._files[path].see(event)
             lines = event.lines
-            weight = _CREATED if event.written else min(_FOCUSED / max(len(lines), 1), 1) ** 0.5
+            weight = _CREATED if event.written else min(_FOCUSED / max(len(lines), 1), 1) ** _LENGTH_POWER
         else:
             self._files[path].replace(event)
             lines, weight = event.new.split("\n"), _WRITTEN
             self._written[path] |= dict.fromkeys(filter(is_telling, map(key, lines)), recency)
         worth, self._last_use[path] = self._worth[path], recency
         for line in set(map(key, lines)):
-            worth[line] = max(worth.get(line, 0), weight * recency) + worth.get(line, 0) / 4
+            worth[line] = max(worth.get(line, 0), weight * recency) + worth.get(line, 0) * _REPEAT
             if is_visible:
                 self._visible[path].add(line)
 
     def _all_blocks(self) -> Iterator[Block]:
         for path, file in self._files.items():
             worth, visible, written = self._worth[path], self._visible[path], self._written[path]
-            factor = (_EDITED_FILE if path in self._edited else 1) * self._last_use[path] ** 0.5
+            factor = self._last_use[path] ** _FILE_POWER
+            factor *= 1 + _FILE_MENTIONED * (posixpath.basename(path) in self._talk)
             for piece in file.pieces:
                 keys = list(map(key, piece.lines))
                 edits = [written.get(line, 0) for line in keys]
@@ -88,6 +97,7 @@ class FilesInHand:
                     lines = [line for line in keys[first:end] if is_telling(line)] or keys[first:end]
                     total = sum(max(worth.get(line, 0), near) for line in lines if line not in visible)
                     if total:
+                        total *= 1 + _MENTIONED * (not self._mentioned.isdisjoint(_WORD.findall(" ".join(lines))))
                         yield Block(path, piece, first, end, factor * total / len(lines))
 
     def render(self, budget: int, spell: Callable[[str], str]) -> tuple[str, set[str]]:

@@ -38,6 +38,8 @@ _DEFINITION = re.compile(
     r"\b(?:def|class|func|fn|function|type|interface|struct|enum|trait) (?:\([^()\n]{0,80}\) )?(?!func\b)(\w{4,80})"
     r"(?= ?[(<{:=\[]| struct| interface| extends)"
 )
+_FIELD = re.compile(r"^[ \d]{0,8}[→:+]?[ \t]{1,24}(?:self\.|readonly )?(\w{3,60})(?:\??: | = | {1,40}[\w*\[])", re.M)
+_LINE_RANGE = re.compile(r"\d{3}-\d{3}")
 _MEMBER = re.compile(r"\.?[^\W\d]\w*(?:\.[^\W\d]\w*)+")
 _FILE_NAME = re.compile(
     r".*\.(?:[chmr]|cc|[ch]pp|cs|go|java|[cm]?[jt]sx?|kt|php|py|rb|rs|sh|sql|swift|vue|s?css|html|md|rst|txt|csv|pdf"
@@ -50,7 +52,7 @@ _MOST_PER_TEXT, _MOST_VALUES = 800, 5_000
 _WRITTEN, _SAID, _SEEN, _DEFINED, _DOUBTFUL = 4.0, 2.0, 1.0, 2.0, 0.6
 _HALF_LIFE = 100
 _AGE_POWER = 0.5
-_OWN, _QUALIFIED, _FOREIGN = 2.0, 0.5, 0.4
+_OWN, _QUALIFIED, _FOREIGN = 2.0, 1.0, 0.4
 _ENTRY_COST = 200  # characters
 
 
@@ -84,6 +86,7 @@ class Names:
     def __init__(self, recent: Recent, characters: int) -> None:
         self.folder, self.clock = recent.folder, 0
         self.scores: dict[str, Name] = {}
+        self._fields: set[str] = set()  # that were seen being declared
         newest = []
         for entry in recent:
             newest.append(entry)
@@ -102,17 +105,20 @@ class Names:
         """What each is worth. A dotted name of a library's, such as `buf.Reset`, is worth nothing."""
         ranks = {}
         for name, entry in self.scores.items():
-            weight = entry.weight / math.pow(self.clock - entry.last + 10, _AGE_POWER)
-            if entry.weight < _SEEN:  # it may be prose, and has come up only once
-                continue
-            if _MEMBER.fullmatch(name) and not _FILE_NAME.fullmatch(name) and not entry.certain:
-                if self.scores.get(name.rpartition(".")[2], _UNSEEN).defined:
-                    ranks[name] = weight * _QUALIFIED
-            elif entry.defined or entry.certain:
-                ranks[name] = weight * _OWN
-            else:
-                ranks[name] = weight * (1 if entry.used or not name.isidentifier() else _FOREIGN)
+            if share := self._share(name, entry):
+                ranks[name] = share * entry.weight / math.pow(self.clock - entry.last + 10, _AGE_POWER)
         return ranks
+
+    def _share(self, name: str, entry: Name) -> float:
+        if entry.weight < _SEEN or (not entry.certain and _is_prose(name, entry)):
+            return 0
+        if _MEMBER.fullmatch(name) and not _FILE_NAME.fullmatch(name) and not entry.certain:
+            member = name.rpartition(".")[2]
+            is_own = member in self._fields or (member in self.scores and _is_specific(member))
+            return _QUALIFIED * is_own
+        if entry.defined or entry.certain:
+            return _OWN
+        return 1 if entry.used or not name.isidentifier() else _FOREIGN
 
     def _note_call(self, call: Call, intent: Intent) -> None:
         values = _values(call.arguments)
@@ -135,6 +141,7 @@ class Names:
     def _note(self, text: str, weight: float, home: str, certain: Iterable[str] = ()) -> None:
         text = ends(text, _SCANNED)
         defined = {match[1]: self._file_of(text, match.start()) or home for match in _DEFINITION.finditer(text)}
+        self._fields.update(_FIELD.findall(text) if home else ())
         sure = dict.fromkeys(islice(certain, _MOST_PER_TEXT))
         found = dict.fromkeys(islice(chain(sure, defined, find(text)), _MOST_PER_TEXT))
         members = (name.rpartition(".")[2] for name in found if "." in name and _MEMBER.fullmatch(name))
@@ -145,7 +152,12 @@ class Names:
             old = self.scores.get(name, _UNSEEN)
             faded = old.weight * 0.5 ** ((self.clock - old.last) / _HALF_LIFE)
             place = defined.get(name) or old.home or home
-            facts = old.used or weight > _SEEN, place, old.defined or name in defined, old.certain or name in sure
+            facts = (
+                old.used or (gain > _SEEN and weight > _SEEN),
+                place,
+                old.defined or name in defined,
+                old.certain or name in sure,
+            )
             self.scores[name] = Name(gain + faded, self.clock, *facts)
 
     def _file_of(self, text: str, at: int) -> str:
@@ -153,6 +165,11 @@ class Names:
         start = max(at - 300, 0)
         hit = _GREP_HIT.match(text, max(text.rfind("\n", start, at) + 1, start))
         return resolve(self.folder, hit[1]) if hit else ""
+
+
+def _is_prose(name: str, entry: Name) -> bool:
+    """Such as "server-side", or a range of lines."""
+    return bool(_LINE_RANGE.fullmatch(name) or (not entry.used and _MAY_BE_PROSE.fullmatch(name)))
 
 
 def _is_own_member(name: str, scores: dict[str, Name]) -> bool:

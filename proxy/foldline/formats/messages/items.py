@@ -130,6 +130,10 @@ class MessagesItem(Item):
     def answered(self, text: str) -> Item:
         return of_block("user", {"type": "tool_result", "tool_use_id": self.call_id, "content": text})
 
+    def attaching(self, parts: list[Json]) -> Item | None:
+        content = [self._text_part(self.text), *map(_unmarked, parts)]
+        return of_block("user", {"type": "tool_result", "tool_use_id": self.call_id, "content": content})
+
     def with_marker(self, marker: Json | None) -> Self:
         """With this cache marker in place of any that it has."""
         if not (marker or self.markers):

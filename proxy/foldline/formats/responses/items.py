@@ -21,6 +21,8 @@ _TYPES = {
     "additional_tools": Kind.SETUP,
     "configuration_update": Kind.SETUP,
     "compaction": Kind.COMPACTION,
+    "compaction_summary": Kind.COMPACTION,  # this and the next are Codex's other names for it
+    "context_compaction": Kind.COMPACTION,
     "compaction_trigger": Kind.TRIGGER,
     "item_reference": Kind.REFERENCE,
 }
@@ -137,6 +139,11 @@ class ResponsesItem(Item):
 
     def answered(self, text: str) -> Item:
         return self.of({"type": "function_call_output", "call_id": self.call_id, "output": text})
+
+    def attaching(self, parts: list[Json]) -> Item | None:
+        if not all(part["type"] in ("input_image", "input_file") and "generated" not in part for part in parts):
+            return None
+        return self.edited(output=[self._text_part(self.text), *parts])
 
     def without_first_media(self) -> Self:
         if self._is_media(output := self.value.get("output")):  # a computer call's output must be a screenshot
