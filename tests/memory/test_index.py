@@ -54,3 +54,16 @@ def test_use_and_recency_decide_what_fits():
     assert "used_early" in text
     assert "seen_19_" in text
     assert "seen_0_" not in text
+
+
+def test_the_projects_names_are_listed_and_a_librarys_are_not():
+    code = "type Plan struct {\n\tForce bool\n}\nfunc buildPlan() { buf.Reset(); out.Write(buf.Bytes(), plan.Force) }"
+    text = written(tool("write", {"path": "plan.go", "content": code}, "ok"), index=500)
+    assert "buildPlan" in text and "plan.Force" in text
+    assert "buf." not in text
+
+
+def test_no_file_is_listed_twice():
+    reads = [tool("read", {"path": f"/srv/shop/part{n}.py"}, "pass") for n in range(3)]
+    text = written(said("<cwd>/srv/shop</cwd>"), *reads, edit("/srv/shop/cart.py"), baseline=2_000, index=500)
+    assert [text.count(name) for name in ("part0.py", "part1.py", "part2.py", "cart.py")] == [1] * 4

@@ -76,7 +76,7 @@ class FilesInHand:
             weight = _CREATED if event.written else min(_FOCUSED / max(len(lines), 1), 1) ** _LENGTH_POWER
         else:
             self._files[path].replace(event)
-            lines, weight = event.new.split("\n"), _WRITTEN
+            lines, weight = self._files[path].lines_with(event.new), _WRITTEN
             self._written[path] |= dict.fromkeys(filter(is_telling, map(key, lines)), recency)
         worth, self._last_use[path] = self._worth[path], recency
         for line in set(map(key, lines)):

@@ -20,6 +20,13 @@ class Piece:
     start: int | None = None
     near: int | None = None  # where it started before edits that couldn't be placed
 
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines) + "\n"
+
+    def replaced(self, edit: Replaced) -> list[str]:
+        return self.text.replace(edit.old, edit.new).removesuffix("\n").split("\n")
+
     def forget_start(self) -> None:
         if self.start != 1:
             self.start, self.near = None, self.start or self.near
@@ -49,17 +56,27 @@ class KnownFile:
         places = [] if edit.by_lines or not edit.old else self._holding(edit.old)
         if edit.everywhere and edit.old and (places or "\n" not in edit.old):
             for piece in self.pieces:
-                piece.lines = "\n".join(piece.lines).replace(edit.old, edit.new).split("\n")
+                piece.lines = piece.replaced(edit)
             if "\n" in edit.old + edit.new:
                 self._forget_numbers()
         elif len(places) == 1:
-            self._rewrite(places[0], "\n".join(places[0].lines).replace(edit.old, edit.new).split("\n"))
-        elif not self._replace_lines(edit):
-            self._replace_somewhere(edit)
+            self._rewrite(places[0], places[0].replaced(edit))
+        else:
+            if edit.old.endswith("\n") and not edit.by_lines:
+                edit = edit._replace(old=edit.old[:-1], new=edit.new.removesuffix("\n"))
+            if not self._replace_lines(edit):
+                self._replace_somewhere(edit)
+
+    def lines_with(self, text: str) -> list[str]:
+        """The whole lines of the first place where `text` occurs, which may start and end in the middle of one."""
+        for whole in (piece.text for piece in self.pieces if text.strip()):
+            if (at := whole.find(text)) >= 0:
+                return whole[whole.rfind("\n", 0, at) + 1 : whole.find("\n", at + len(text) - 1)].split("\n")
+        return text.split("\n")
 
     def _holding(self, text: str) -> list[Piece]:
         """A piece for each place where `text` occurs."""
-        return [piece for piece in self.pieces for _ in range("\n".join(piece.lines).count(text))]
+        return [piece for piece in self.pieces for _ in range(piece.text.count(text))]
 
     def _replace_lines(self, edit: Replaced) -> bool:
         """White space is ignored, since a formatter may have changed it."""

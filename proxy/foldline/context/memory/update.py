@@ -52,8 +52,9 @@ def _answered(state: State, key: str, result: Result, redact: Redact) -> None:
 def _statement(state: State, text: str) -> None:
     state.action = text[:LONGEST_DOCUMENT].encode(errors="replace").decode()
     documents.note_statement(state, text)
-    _set_plan(state, checklist(text))
-    if statement := one_line(text, 700):
+    if steps := checklist(text):
+        _set_plan(state, steps)
+    elif statement := one_line(text, 700):
         put(state.statements, statement, "", 4)
 
 

@@ -1,0 +1,154 @@
+"""The files and records in hand: what they show is what was last seen, with the edits since."""
+
+import random
+
+import pytest
+
+from foldline.codec import tokens
+from tests.memory.histories import hide_secrets, run, said, tool, written
+
+LINES = [f"value_{number} = compute({number})" for number in range(1, 41)]
+BODY = "\n".join(LINES)
+
+
+def read(path="app.py", lines=LINES, start=1, **more):
+    numbered = "\n".join(f"{number:6}→{line}" for number, line in enumerate(lines, start))
+    return tool("Read", {"file_path": path, **({"offset": start} if start > 1 else {}), **more}, numbered)
+
+
+def replace(old, new, output="Updated.", path="app.py", **more):
+    return tool("Edit", {"file_path": path, "old_string": old, "new_string": new, **more}, output)
+
+
+def patch(*lines):
+    return tool("apply_patch", "\n".join(["*** Begin Patch", *lines, "*** End Patch"]), "Success.")
+
+
+def shown(*steps, budget=2_000, **more):
+    return written(*steps, in_hand=budget, **more)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        read(),
+        tool("read", {"path": "app.py"}, BODY),
+        tool("read", {"filePath": "app.py"}, "<content>\n" + "\n".join(f"{n}: {x}" for n, x in enumerate(LINES, 1))),
+        tool("write", {"path": "app.py", "content": BODY}, "Wrote it."),
+        run("sed -n '1,220p' app.py", BODY + "\n"),
+        run("cat app.py", BODY, None),
+        run("nl -ba app.py | sed -n '1,40p'", "\n".join(f"{n:6}\t{x}" for n, x in enumerate(LINES, 1))),
+        run(f"cat > app.py <<'EOF'\n{BODY}\nEOF"),
+        run("git diff", "diff --git a/app.py b/app.py\n+++ b/app.py\n@@ -1,41 +1,40 @@\n-old\n " + "\n ".join(LINES)),
+        patch("*** Add File: app.py", *(f"+{line}" for line in LINES)),
+    ],
+)
+def test_a_file_is_known_however_it_was_read_or_written(step):
+    assert shown(step) == f"=== app.py\n@@ line 1\n{BODY}"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        replace("compute(7)", "changed()"),
+        replace(LINES[6], "value_7 = changed()", replace_all=True),
+        tool("edit", {"path": "app.py", "edits": [{"oldText": "compute(7)", "newText": "changed()"}]}, "Done."),
+        patch("*** Update File: app.py", "@@", f" {LINES[5]}", f"-{LINES[6]}", "+value_7 = changed()"),
+    ],
+)
+def test_later_edits_are_applied(edit):
+    assert shown(read(), edit) == f"=== app.py\n@@ line 1\n{BODY.replace('compute(7)', 'changed()')}"
+
+
+def test_gaps_are_marked_and_reads_that_meet_are_joined():
+    steps = read(lines=LINES[:5], limit=5), read(lines=LINES[29:32], start=30), read(lines=LINES[3:8], start=4)
+    assert shown(*steps).split("\n") == ["=== app.py", "@@ line 1", *LINES[:8], "@@ line 30", *LINES[29:32]]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        replace("compute(7)", "changed()", "<tool_use_error>String to replace not found.</tool_use_error>"),
+        replace("compute(7)", "changed()", "The user doesn't want to proceed with this tool use."),
+        tool("Read", {"file_path": "app.py"}, "File unchanged since last read."),
+        run("sed -i 's/a.*\\./b/' other.py && rm -rf build"),
+    ],
+)
+def test_what_changed_nothing_leaves_the_file_as_it_was(step):
+    assert shown(read(), step) == shown(read())
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        run("sed -i s/compute/count/ src/app.py"),
+        run("sed -i s/compute/count/ src/*.py"),
+        run("git checkout main"),
+        run("rm -rf src"),
+        run("python3 - <<EOF\nopen('src/app.py', 'w').write('')\nEOF"),
+        patch("*** Delete File: src/app.py"),
+        tool("edit_lines", {"path": "src/app.py", "line": 7, "new_text": "pass"}, "Done."),
+    ],
+)
+def test_a_change_that_cannot_be_followed_takes_the_file_away(step):
+    assert "compute" in shown(read("src/app.py"))
+    assert "compute" not in shown(read("src/app.py"), step)
+
+
+def test_an_edit_in_the_recent_steps_counts_too():
+    text = shown(read(), unfolded=replace("compute(7)", "changed()"))
+    assert "compute(8)" in text and "compute(7)" not in text
+
+
+def test_what_the_recent_steps_show_is_not_repeated():
+    assert shown(read(), unfolded=read()) == ""
+
+
+def test_a_small_budget_goes_to_what_the_agent_wrote():
+    others = [read(f"other{n}.py", [f"other_{n}_{k} = load({k})" for k in range(200)]) for n in range(3)]
+    text = shown(read(), replace("compute(7)", "changed()"), *others, budget=300)
+    assert "value_7 = changed()" in text and tokens.count(text) <= 300
+
+
+def test_secrets_stay_out():
+    text = shown(read(lines=["api_key = 'sk-hunter2'"]), redact=hide_secrets)
+    assert "api_key" in text and "hunter2" not in text
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_part_that_is_shown_is_in_the_file_now(seed):
+    chance, steps = random.Random(seed), []
+    fresh = (line for n in range(10**6) for line in [f"call_number({n})", *[chance.choice(["}", ""])] * (n % 3 == 0)])
+    lines = [next(fresh) for _ in range(120)]
+    for _ in range(40):
+        at = chance.choice([at for at, line in enumerate(lines) if len(line) > 1])
+        old, new = lines[at : at + chance.randint(1, 8)], [f"{next(fresh)};" for _ in range(chance.randint(1, 6))]
+        if (kind := chance.choice(["read", "print", "edit", "patch"])) == "read":
+            steps += read(lines=lines[at : at + 25], start=at + 1, limit=25)
+        elif kind == "print":
+            steps += run(f"sed -n '{at + 1},{at + 25}p' app.py", "\n".join(lines[at : at + 25]) + "\n")
+        elif "\n".join(lines).count("\n".join(old)) == 1:
+            hunk = [*(f"-{line}" for line in old), *(f"+{line}" for line in new)]
+            steps += (
+                replace("\n".join(old), "\n".join(new))
+                if kind == "edit"
+                else patch("*** Update File: app.py", "@@", *hunk)
+            )
+            lines[at : at + len(old)] = new
+    _, *parts = shown(steps, budget=5_000).split("\n@@")
+    assert parts
+    for heading, _, part in (part.partition("\n") for part in parts):
+        assert part.strip() in "\n".join(lines)
+        if heading.startswith(" line"):
+            assert "\n".join(lines[int(heading.split()[1]) - 1 :]).startswith(part)
+
+
+def order(number, status):
+    return {"order_id": number, "status": status, "items": [f"item number {n}" for n in range(30)]}
+
+
+def test_records_stay_whole_until_an_action_may_have_changed_them():
+    steps = [tool("get_order", {"order_id": number}, order(number, "open")) for number in ("A-1", "A-2")]
+    text = shown(said("Cancel A-1."), *steps, tool("cancel_order", {"order_id": "A-1"}, "Cancelled."))
+    assert '"A-2", "status": "open"' in text and "item number 29" in text
+    assert "A-1" not in text
