@@ -140,7 +140,7 @@ async def rewrite(running, table, column, change):
     assert records
     for record in records:
         setattr(record, column, change(getattr(record, column)))
-        database.run(table.upsert, *table.row(record))
+        database.run(table.upsert, *table.row(record, None))
 
 
 @pytest.mark.parametrize("transport", ["history", "chain"])

@@ -27,7 +27,7 @@ def test_credentials_go_and_usage_stays(location, monkeypatch):
         patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
         with closing(open_store(location)) as old:
             for each in (clean, *[checkpoint(id, conversation="", turn_context=leaky) for id in ("leaky", "damaged")]):
-                old.database.run(CHECKPOINTS.insert, *CHECKPOINTS.row(each))
+                old.database.run(CHECKPOINTS.insert, *CHECKPOINTS.row(each, None))
             old.database.run("UPDATE checkpoints SET checksum = 0 WHERE id = 'damaged'")
             old.database.run("INSERT INTO usage VALUES ('acct', 0, '', 'name', 1, 10, 0, 2, 0, 0, 0)")
     with closing(open_store(location, create=False)) as store:
@@ -64,7 +64,7 @@ def test_stored_items_lose_their_credentials_and_keep_their_fingerprints(locatio
         patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
         with closing(open_store(location)) as old:
             for table, record in rows.items():
-                old.database.run(table.insert, *table.row(record))
+                old.database.run(table.insert, *table.row(record, None))
     with closing(open_store(location, create=False)) as store:
         made, segment, link = [table.first(store.database, "id = 'one'") for table in rows]
     waiting = json.loads(link.notes)["deferred"].encode()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from foldline.cli import dashboard, demo, inspect, intercept, policy, replay, run, serve
+from foldline.cli import dashboard, demo, encrypt, inspect, intercept, policy, replay, run, serve
 from foldline.errors import ConfigError, StoreError
 
 EXIT_FAILED, EXIT_USAGE = 1, 2
@@ -35,6 +35,7 @@ app.command(context_settings=run.SETTINGS)(run.run)
 for command in (intercept.intercept, demo.demo, replay.replay, dashboard.dashboard):
     app.command()(command)
 inspect.register(app)
+app.command()(encrypt.encrypt)
 app.add_typer(policy.app, name="policy")
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from foldline.console.wording import one_line
+from foldline.store import keys
 
 NOT_RUNNABLE, NOT_FOUND = 126, 127
 _TYPED = ("SIGINT", "SIGQUIT")  # a terminal sends these to the whole group
@@ -38,8 +39,10 @@ async def run(command: list[str], variables: dict[str, str]) -> int:
     for number in signal.Signals:
         if number.name in _PASSED_ON and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, pass_on)
+    # An agent may print its environment for the model to read.
+    inherited = {name: value for name, value in os.environ.items() if name not in (keys.KEY, keys.OLD_KEY)}
     try:
-        process = subprocess.Popen(command, env=os.environ | variables, close_fds=False)  # noqa: ASYNC220
+        process = subprocess.Popen(command, env=inherited | variables, close_fds=False)  # noqa: ASYNC220
     except OSError as error:
         raise LaunchError(command[0], error) from None
     return await asyncio.to_thread(process.wait)

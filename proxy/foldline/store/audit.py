@@ -5,15 +5,13 @@ from typing import Any
 
 from foldline.codec import jsonio
 from foldline.errors import StoreError
-from foldline.store.database import Database, Row, RowSource
+from foldline.store.database import Database, RowSource
 from foldline.store.records import LOST_SEGMENT, TURN_COST
-from foldline.store.tables import DRAFTS, ORDERS, OWNED, RecordTable
+from foldline.store.tables import CONVERSATIONS, DRAFTS, ORDERS, OWNED, RecordTable
 from foldline.store.writes import COMPACTED
 
 Progress = Callable[[int, int], None]  # records checked, of how many
 
-_PAGE = 32  # rows in memory at once; one may be megabytes
-_WITH_CONTENT = [table for table in OWNED if table.blobs]
 _ITEM_LISTS = {"replacement", "items", "preamble", "output"}
 _REFERENCES = [
     ("segments", "parent", "segments"),
@@ -54,26 +52,17 @@ def faults(database: Database, progress: Progress = lambda done, total: None) ->
 
 
 def _content(reader: RowSource, progress: Progress) -> Iterator[str]:
-    total = sum(reader.rows(f"SELECT COUNT(*) FROM {table.name}")[0][0] for table in _WITH_CONTENT)
-    rows = ((table, row) for table in _WITH_CONTENT for row in _all_rows(reader, table))
+    tables = [table for table in (CONVERSATIONS, *OWNED) if (table.private if reader.cipher else table.blobs)]
+    total = sum(reader.rows(f"SELECT COUNT(*) FROM {table.name}")[0][0] for table in tables)
+    rows = ((table, row) for table in tables for row in table.all_rows(reader))
     for done, (table, row) in enumerate(rows, 1):
-        if fault := _blob_fault(table, table.read(row[:-1]), row[-1]):
+        record, fault = table.open(row, reader.cipher)
+        if fault := fault or _blob_fault(table, record):
             yield f"{table.name} {row[0].hex() if isinstance(row[0], bytes) else row[0]}: {fault}"
         progress(done, total)
 
 
-def _all_rows(reader: RowSource, table: RecordTable[Any]) -> Iterator[Row]:
-    """Each with its checksum last."""
-    key, where, last = table.key.split(", "), "TRUE", list[object]()
-    select = f"SELECT {table.key}, {table.columns}, checksum FROM {table.name}"
-    while page := reader.rows(f"{select} WHERE {where} ORDER BY {table.key} LIMIT {_PAGE}", *last):
-        yield from (row[len(key) :] for row in page)
-        where, last = f"({table.key}) > ({', '.join('?' * len(key))})", [*page[-1][: len(key)]]
-
-
-def _blob_fault(table: RecordTable[Any], record: object, checksum: int) -> str:
-    if not table.is_sound(record, checksum):
-        return "its content does not match its checksum"
+def _blob_fault(table: RecordTable[Any], record: object) -> str:
     for name in table.blobs:
         blob = getattr(record, name)
         try:

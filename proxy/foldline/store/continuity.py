@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from foldline.store.database import RowSource, conditions
+from foldline.store.database import RowSource, check_key, conditions
 from foldline.store.records import Conversation, Link, Trail
 from foldline.store.tables import CONVERSATIONS, LINKS, TRAILS
 
@@ -27,9 +27,9 @@ def issuing(reader: RowSource, proofs: Iterable[bytes]) -> list[Trail]:
 
 
 def marks(reader: RowSource, conversation: str) -> list[bytes]:
-    return [
-        each for (each,) in reader.rows("SELECT marks FROM trails WHERE conversation = ? ORDER BY at", conversation)
-    ]
+    trails = TRAILS.select(reader, "conversation = ? ORDER BY at", conversation)
+    check_key(reader)  # marks have no checksum to show that they were encrypted meanwhile
+    return [trail.marks for trail in trails]
 
 
 def of_session(reader: RowSource, session: str) -> Conversation | None:

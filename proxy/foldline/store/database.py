@@ -8,10 +8,14 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from foldline.codec.jsonio import printable
 from foldline.errors import StoreError
+from foldline.store.keys import KEY, Keyring
+
+if TYPE_CHECKING:
+    from foldline.store.cipher import Cipher
 
 Row = tuple[Any, ...]
 T = TypeVar("T")
@@ -21,6 +25,11 @@ _FIRST_BATCH, _LARGEST_BATCH = 32, 2_048
 
 class RowSource(Protocol):
     """Anything that can run a query: a database, or a transaction in it."""
+
+    keyring: Keyring | None
+
+    @property
+    def cipher(self) -> "Cipher | None": ...
 
     def rows(self, sql: str, *values: object) -> list[Row]: ...
 
@@ -40,6 +49,11 @@ class Database(ABC):
     def __init__(self) -> None:
         self._idle: deque[Any] = deque()
         self._closed = False
+        self.keyring: Keyring | None = None  # set once the store is open
+
+    @property
+    def cipher(self) -> "Cipher | None":
+        return self.keyring.cipher if self.keyring else None
 
     @abstractmethod
     def connect(self) -> Any:
@@ -85,6 +99,13 @@ class Database(ABC):
     def damage(self) -> list[str]:
         """What the database's own integrity check finds."""
 
+    def exclude_writers(self, transaction: "Transaction") -> None:  # noqa: B027
+        """Waits for every transaction that has called `check_key`, and makes later ones wait there."""
+
+    def rewrite(self, tables: Sequence[str]) -> None:
+        """Removes the earlier versions of these tables' rows from the database's files, however long that takes."""
+        self.scrub()
+
     def statement(self, sql: str) -> str:
         return sql
 
@@ -104,10 +125,19 @@ class Database(ABC):
             return int(cursor.rowcount)
 
     @contextmanager
-    def transaction(self, *, snapshot: bool = False) -> Iterator["Transaction"]:
-        """All or nothing. A snapshot only reads, for as long as it likes, and sees one state throughout."""
+    def transaction(self, *, snapshot: bool = False, alone: bool = False) -> Iterator["Transaction"]:
+        """All or nothing. A snapshot only reads, for as long as it likes, and sees one state throughout.
+
+        One that writes is refused if the store's key has changed. With `alone`, no other writes until it ends.
+        """
         with self._session(self.begin_snapshot if snapshot else self.begin_write, ()) as (connection, _):
-            yield Transaction(self, connection)
+            transaction = Transaction(self, connection)
+            if alone:
+                self.lift_timeouts(transaction)
+                self.exclude_writers(transaction)
+            if not snapshot:
+                check_key(transaction)
+            yield transaction
             connection.execute("COMMIT")
 
     def execute(self, connection: Any, sql: str, values: Sequence[object]) -> Any:
@@ -162,6 +192,7 @@ class Transaction:
 
     def __init__(self, database: Database, connection: Any) -> None:
         self.database, self._connection = database, connection
+        self.keyring, self.cipher = database.keyring, database.cipher
 
     def rows(self, sql: str, *values: object) -> list[Row]:
         return _fetch(self.database.execute(self._connection, sql, values))
@@ -171,6 +202,12 @@ class Transaction:
 
     def among(self, column: str, values: Sequence[object]) -> tuple[str, Sequence[object]]:
         return self.database.among(column, values)
+
+
+def check_key(reader: RowSource) -> None:
+    """Fails if the store has been encrypted, or given another key, since this process opened it."""
+    if reader.keyring and reader.rows("SELECT secret FROM foldline") != [(reader.keyring.stored,)]:
+        raise StoreError(f"the store's key has changed; restart with the new {KEY}")
 
 
 def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:

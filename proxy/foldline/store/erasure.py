@@ -92,7 +92,7 @@ def announce(transaction: Transaction, action: str, root: str = "") -> None:
     now = time.time()
     outdated = "DELETE FROM orders WHERE action = ? AND (conversation = ? OR created_at < ?)"
     transaction.run(outdated, action, root, now - _NOTICE_SECONDS)
-    transaction.run(ORDERS.insert, *ORDERS.row(OperatorCommand(secrets.token_hex(8), action, root, now)))
+    ORDERS.write(transaction, ORDERS.insert, OperatorCommand(secrets.token_hex(8), action, root, now))
 
 
 def lock_lineage(transaction: Transaction, root: str) -> dict[str, float]:

@@ -8,7 +8,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from foldline.codec.jsonio import printable
-from foldline.errors import ConfigError
+from foldline.errors import ConfigError, StoreError
 from foldline.store.database import Database, Transaction
 
 # The URL may override each. Without the last three, a server that vanishes would hold a thread for many minutes.
@@ -92,6 +92,17 @@ class Postgres(Database):
 
     def scrub(self) -> None:
         """Dead rows last until the server vacuums them, and in its WAL and backups: see docs/store.md."""
+
+    def exclude_writers(self, transaction: Transaction) -> None:
+        transaction.run("LOCK TABLE foldline IN ACCESS EXCLUSIVE MODE")
+
+    def rewrite(self, tables: Sequence[str]) -> None:
+        try:
+            with self.connect() as connection:
+                connection.execute("SET statement_timeout = 0")
+                connection.execute(f"VACUUM (FULL, ANALYZE) {', '.join(tables)}")  # statistics quote values too
+        except psycopg.Error as error:
+            raise StoreError(self.cause(error)) from None
 
     def damage(self) -> list[str]:
         invalid = (

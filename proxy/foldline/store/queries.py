@@ -6,17 +6,19 @@ A page of conversations is found by index, and a conversation's overview loads n
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import islice
 from typing import Literal, NamedTuple
 
-from foldline.store.database import RowSource
+from foldline.store.database import RowSource, batches
 from foldline.store.records import LOST_SEGMENT, Checkpoint, Conversation, Event, Link, Segment, Turn
-from foldline.store.search import matching
+from foldline.store.search import decrypted_labelled, decrypted_matches, matching
 from foldline.store.tables import CONVERSATIONS, EVENTS, LINKS, SEGMENTS, TURNS
 from foldline.store.writes import USAGE, hour_of
 
 Grouping = Literal["account", "model", "day"]
 
 _PREFIX = "{0} >= ? AND {0} < ?"
+_LATEST = "ORDER BY updated_at DESC, id DESC"
 _GROUPS = {
     "account": ("account", "MAX(account_name)"),
     "model": ("model", "model"),
@@ -123,6 +125,8 @@ def ids_starting(
 
 
 def ids_labelled(reader: RowSource, label: str, limit: int) -> list[str]:
+    if reader.cipher:
+        return list(islice(decrypted_labelled(reader, label), limit))
     return [id for (id,) in reader.rows("SELECT id FROM conversations WHERE label = ? LIMIT ?", label, limit)]
 
 
@@ -157,14 +161,18 @@ def recent(
     """
     condition, bound = _of_accounts(reader, among)
     conditions, values = [condition], [*bound]
+    if before:
+        conditions.append("(updated_at, id) < (?, ?)")
+        values += [before.updated_at, before.id]
+    if search and reader.cipher:
+        ids = list(islice(decrypted_matches(reader, search, " AND ".join(conditions), values), limit))
+        found = (reader.among("id", batch) for batch in batches(ids))
+        return [each for where, bound in found for each in CONVERSATIONS.select(reader, f"{where} {_LATEST}", *bound)]
     if search:
         condition, bound = matching(search)
         conditions.append(condition)
         values += bound
-    if before:
-        conditions.append("(updated_at, id) < (?, ?)")
-        values += [before.updated_at, before.id]
-    where = f"{' AND '.join(conditions)} ORDER BY updated_at DESC, id DESC LIMIT ?"
+    where = f"{' AND '.join(conditions)} {_LATEST} LIMIT ?"
     return CONVERSATIONS.select(reader, where, *values, limit)
 
 

@@ -2,7 +2,8 @@
 
 A store's version is the number of migrations that it has had. A released migration never changes: append another.
 They run in one transaction under a lock, so processes may start together, and a crash leaves the old version whole.
-A database that is someone else's, or newer than this code, is refused before anything is written to it.
+A database that is someone else's, newer than this code, or not under the given key, is refused before anything is
+written to it.
 """
 
 import secrets
@@ -11,8 +12,9 @@ from collections.abc import Callable
 import structlog
 
 from foldline.errors import StoreError
-from foldline.store import format1_credentials
+from foldline.store import format1_credentials, keys
 from foldline.store.database import Database, RowSource, Transaction
+from foldline.store.keys import Keyring
 
 _FIRST = """
 CREATE TABLE foldline (version BIGINT, secret BLOB);
@@ -151,36 +153,44 @@ ALTER TABLE conversations ADD COLUMN client_limit BIGINT DEFAULT 0;
 CREATE INDEX conversations_by_session ON conversations (session) WHERE session <> ''
 """
 
+_EMPTY = "it is empty; `foldline serve` sets it up"
+
 # A step is SQL, or a function that says whether it removed something of which no trace should remain.
 Step = str | Callable[[Transaction], bool]
 MIGRATIONS: list[list[Step]] = [[_FIRST], [_SECOND, *_MONEY, _CONTINUITY, format1_credentials.remove]]
 
 
-def migrate(database: Database, *, create: bool) -> bytes:
-    """Brings the store to the newest version, and returns its secret."""
+def migrate(database: Database, key: bytes | None, *, create: bool) -> Keyring:
+    """Brings the store to the newest version, and opens its secret. A new store is encrypted if there is a `key`."""
     version = _version(database, database)
     if version == len(MIGRATIONS) and not create:  # looking must not wait for a writer
-        return _secret(database)
+        return keys.unlock(_secret(database), key)
     if not version:
         if not create:
-            raise StoreError("it is empty; `foldline serve` sets it up")
+            raise StoreError(_EMPTY)
         database.prepare()
     with database.transaction() as transaction:
         database.lift_timeouts(transaction)
         database.lock(transaction, "schema")
         version = _version(database, transaction)
+        keyring = keys.unlock(_secret(transaction), key) if version else keys.lock(secrets.token_bytes(32), key)
         removed = [_apply(transaction, step) for migration in MIGRATIONS[version:] for step in migration]
         if not version:
-            transaction.run("INSERT INTO foldline VALUES (0, ?)", secrets.token_bytes(32))
+            transaction.run("INSERT INTO foldline VALUES (0, ?)", keyring.stored)
         # Even where it changes nothing, this proves that the store can be written.
         transaction.run("UPDATE foldline SET version = ? WHERE version < ?", len(MIGRATIONS), len(MIGRATIONS))
-        secret = _secret(transaction)
     if any(removed):
         try:
             database.scrub()
         except StoreError as error:
             structlog.get_logger().warning("store_not_scrubbed", cause=str(error), hint="run foldline verify --scrub")
-    return secret
+    return keyring
+
+
+def stored_secret(database: Database) -> bytes:
+    if not _version(database, database):
+        raise StoreError(_EMPTY)
+    return _secret(database)
 
 
 def _apply(transaction: Transaction, step: Step) -> bool:

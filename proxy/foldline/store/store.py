@@ -11,8 +11,8 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from foldline.errors import ConfigError, StoreError
-from foldline.store import deletion, erasure, schema, stale_writes, tombstones, writes
-from foldline.store.database import Database, batches, conditions
+from foldline.store import deletion, erasure, keys, schema, stale_writes, tombstones, writes
+from foldline.store.database import Database, batches, check_key, conditions
 from foldline.store.records import (
     TURN_COST,
     Checkpoint,
@@ -132,7 +132,7 @@ class Store:
             for fold in filter(folds.__contains__, [*digests, draft.fold]):
                 if found := DRAFTS.first(transaction, "recipe = ? AND fold = ?", draft.recipe, fold):
                     return found
-            transaction.run(DRAFTS.upsert, *DRAFTS.row(draft))
+            DRAFTS.write(transaction, DRAFTS.upsert, draft)
             return draft
 
     def release_draft(self, draft: Draft) -> None:
@@ -170,7 +170,7 @@ class Store:
         return erasure.expire(self.database, now)
 
     def ping(self) -> None:
-        self.database.rows("SELECT version FROM foldline")
+        check_key(self.database)
 
     def close(self) -> None:
         self.database.close()
@@ -191,16 +191,17 @@ class Store:
 
 
 def open_store(location: str | None, *, create: bool = True) -> Store:
-    """Opens a file, a postgresql:// URL or, for None, the file in the user's data folder."""
-    database = _database(location, create)
+    """Opens a file, a postgresql:// URL or, for None, the default file, with the key in the environment."""
+    key, database = keys.from_environment(), database_at(location, create=create)
     try:
-        return Store(database, schema.migrate(database, create=create))
+        database.keyring = schema.migrate(database, key, create=create)
+        return Store(database, database.keyring.secret)
     except StoreError as error:
         database.close()
         raise ConfigError(f"cannot use the store {database.name}: {error}") from None
 
 
-def _database(location: str | None, create: bool) -> Database:
+def database_at(location: str | None, *, create: bool) -> Database:
     if not location:
         return Sqlite(user_data_path("foldline", appauthor=False) / "store.db", create=create)
     url = re.match(r"\s*([A-Za-z][\w+.-]*)://(.*)", location, re.DOTALL)

@@ -1,74 +1,138 @@
-"""Records to rows and back. A table's columns are its record's fields, plus a checksum where it holds content."""
+"""Records to rows and back. A table's columns are its record's fields, plus a checksum where it holds content.
 
+In a store with a key, content is encrypted here and nowhere else. An empty value stays empty, so SQL can test for one.
+"""
+
+import base64
 import zlib
-from dataclasses import fields
+from collections.abc import Iterator
+from dataclasses import fields, replace
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import structlog
 
+from foldline.codec.jsonio import printable
 from foldline.store import records
-from foldline.store.database import Row, RowSource
+from foldline.store.database import Row, RowSource, Transaction, check_key
 from foldline.store.records import OutputItem, Record, public_name
+
+if TYPE_CHECKING:
+    from foldline.store.cipher import Cipher
 
 R = TypeVar("R", bound=Record)
 
+_PAGE = 32  # rows in memory at once; one may be megabytes
+
 
 class RecordTable(Generic[R]):
-    """The SQL for one kind of record. Content columns (`blobs`) are checksummed, and checked at every `select`."""
+    """The SQL for one kind of record.
 
-    def __init__(self, record: type[R], name: str, key: str = "id", blobs: tuple[str, ...] = ()) -> None:
+    Content columns (`blobs`) are checksummed, and checked at every `select`. A key encrypts them and `private` ones.
+    """
+
+    def __init__(
+        self, record: type[R], name: str, key: str = "id", blobs: tuple[str, ...] = (), private: tuple[str, ...] = ()
+    ) -> None:
         self.record, self.name, self.key, self.blobs = record, name, key, blobs
+        self.private, self.key_columns = blobs + private, key.split(", ")
         names = [field.name for field in fields(record)]
         self._values = attrgetter(*names)
         self._flags = [field.name for field in fields(record) if field.type is bool]
-        columns = [f'"{public_name(name)}"' for name in names]
-        self.columns = ", ".join(columns)
-        written = columns + ["checksum"] * bool(blobs)
-        marks = ", ".join("?" * len(written))
-        self.on_conflict = f"INSERT INTO {name} ({', '.join(written)}) VALUES ({marks}) ON CONFLICT ({key})"
+        self._blanks = {field.name: "" if field.type is str else b"" for field in fields(record)}
+        written = [f'"{public_name(name)}"' for name in names] + ["checksum"] * bool(blobs)
+        self._columns, marks = ", ".join(written), ", ".join("?" * len(written))
+        self.on_conflict = f"INSERT INTO {name} ({self._columns}) VALUES ({marks}) ON CONFLICT ({key})"
         self.insert = f"{self.on_conflict} DO NOTHING"
         self.upsert = f"{self.on_conflict} DO UPDATE SET " + ", ".join(f"{name} = excluded.{name}" for name in written)
 
-    def row(self, record: R) -> Row:
-        values: Row = self._values(record)
-        return (*values, self.checksum(record)) if self.blobs else values
+    def write(self, transaction: Transaction, sql: str, record: R) -> int:
+        """Runs `sql`, which begins as `on_conflict` does, and returns how many rows changed."""
+        return transaction.run(sql, *self.row(record, transaction.cipher))
 
-    def checksum(self, record: R) -> int:
-        checksum = 0
+    def row(self, record: R, cipher: "Cipher | None") -> Row:
+        record = self.encrypted(record, cipher)
+        values: Row = self._values(record)
+        return (*values, self.checksum(record, cipher)) if self.blobs else values
+
+    def checksum(self, stored: R, cipher: "Cipher | None") -> int:
+        checksum = cipher.checksum_start if cipher else 0
         for name in self.blobs:
-            checksum = zlib.crc32(getattr(record, name), checksum)
+            checksum = zlib.crc32(getattr(stored, name), checksum)
         return checksum
 
-    def read(self, row: Row) -> R:
-        record = self.record(*row)
+    def open(self, row: Row, cipher: "Cipher | None") -> tuple[R, str]:
+        """The record, and what is wrong with its content, if anything."""
+        record = self.record(*(row[:-1] if self.blobs else row))
         for name in self._flags:  # SQLite has only integers
             setattr(record, name, bool(getattr(record, name)))
-        return record
+        if self.blobs and not self._is_sound(record, row[-1], cipher):
+            return record, "its content does not match its checksum"
+        fault = ""
+        if cipher:
+            for name in self.private:
+                try:
+                    setattr(record, name, self.decrypted(cipher, name, self.key_of(record), getattr(record, name)))
+                except (ValueError, TypeError):
+                    setattr(record, name, self._blanks[name])
+                    fault = f"its {name} does not decrypt"
+        return record, fault
 
     def select(self, reader: RowSource, where: str, *values: object) -> list[R]:
-        """`where` may go on to order and limit. A row whose content is damaged counts as missing."""
-        columns = self.columns + ", checksum" * bool(self.blobs)
-        rows = reader.rows(f"SELECT {columns} FROM {self.name} WHERE {where}", *values)
-        if not self.blobs:
-            return [self.read(row) for row in rows]
-        sound = [record for row in rows if self.is_sound(record := self.read(row[:-1]), row[-1])]
-        if len(sound) < len(rows):
+        """`where` may go on to order and limit. A row whose blobs are damaged counts as missing."""
+        rows, cipher = reader.rows(f"SELECT {self._columns} FROM {self.name} WHERE {where}", *values), reader.cipher
+        opened = [self.open(row, cipher) for row in rows]
+        if any(fault for _, fault in opened):
+            check_key(reader)
             structlog.get_logger().error("store_damaged", table=self.name, hint="run foldline verify")
-        return sound
-
-    def is_sound(self, record: R, checksum: int) -> bool:
-        return (
-            all(isinstance(getattr(record, name), bytes) for name in self.blobs) and self.checksum(record) == checksum
-        )
+        return [record for record, fault in opened if not (fault and self.blobs)]
 
     def first(self, reader: RowSource, where: str, *values: object) -> R | None:
         return next(iter(self.select(reader, f"{where} LIMIT 1", *values)), None)
 
+    def all_rows(self, reader: RowSource) -> Iterator[Row]:
+        """As they are stored, for `open`."""
+        size, where, last = len(self.key_columns), "TRUE", list[object]()
+        select = f"SELECT {self.key}, {self._columns} FROM {self.name}"
+        while page := reader.rows(f"{select} WHERE {where} ORDER BY {self.key} LIMIT {_PAGE}", *last):
+            yield from (row[size:] for row in page)
+            where, last = f"({self.key}) > ({', '.join('?' * size)})", [*page[-1][:size]]
 
-CONVERSATIONS = RecordTable(records.Conversation, "conversations")
+    def key_of(self, record: R) -> Row:
+        return tuple(getattr(record, name) for name in self.key_columns)
+
+    def encrypted(self, record: R, cipher: "Cipher | None") -> R:
+        if not (cipher and self.private):
+            return record
+        changes: dict[str, Any] = {}
+        for name in self.private:
+            value, place = getattr(record, name), self._place(name, self.key_of(record))
+            if value and isinstance(value, str):
+                changes[name] = base64.b64encode(cipher.encrypt(printable(value).encode(), place)).decode()
+            elif value:
+                changes[name] = cipher.encrypt(value, place)
+        return replace(record, **changes)
+
+    def decrypted(self, cipher: "Cipher", column: str, key: Row, value: str | bytes) -> str | bytes:
+        if not value:
+            return value
+        if isinstance(value, str):
+            return cipher.decrypt(base64.b64decode(value), self._place(column, key)).decode()
+        return cipher.decrypt(value, self._place(column, key))
+
+    def _place(self, column: str, key: Row) -> bytes:
+        """Names one cell, so that content can't be moved to a row that someone else may read."""
+        parts = [part.hex() if isinstance(part, bytes) else printable(str(part)) for part in key]
+        return "\0".join([self.name, column, *parts]).encode()
+
+    def _is_sound(self, stored: R, checksum: int, cipher: "Cipher | None") -> bool:
+        is_binary = all(isinstance(getattr(stored, name), bytes) for name in self.blobs)
+        return is_binary and self.checksum(stored, cipher) == checksum
+
+
+CONVERSATIONS = RecordTable(records.Conversation, "conversations", private=("label",))
 TURNS = RecordTable(records.Turn, "turns")
-TRAILS = RecordTable(records.Trail, "trails")
+TRAILS = RecordTable(records.Trail, "trails", private=("marks",))  # a short item could be guessed from its hash
 CHECKPOINTS = RecordTable(records.Checkpoint, "checkpoints", blobs=("replacement", "summary", "memory", "turn_context"))
 EVENTS = RecordTable(records.Event, "events")
 SEGMENTS = RecordTable(records.Segment, "segments", blobs=("items",))

@@ -48,7 +48,7 @@ def write(transaction: Transaction, records: list[Record]) -> None:
     records, erased_turns = stale_writes.without_erased(transaction, records)
     conversations = sorted((r for r in records if isinstance(r, Conversation)), key=lambda c: (c.id, c.updated_at))
     for conversation in conversations:
-        transaction.run(_DESCRIBE, *CONVERSATIONS.row(replace(conversation, **_NO_TOTALS)))  # type: ignore[arg-type]
+        CONVERSATIONS.write(transaction, _DESCRIBE, replace(conversation, **_NO_TOTALS))  # type: ignore[arg-type]
     owned = stale_writes.without_dangling(
         transaction, [record for record in records if not isinstance(record, Conversation)]
     )
@@ -63,7 +63,7 @@ def hour_of(time: float) -> int:
 
 def _put(transaction: Transaction, record: Record) -> bool:
     table = table_of(record)
-    return transaction.run(_UPSERTS.get(type(record), table.insert), *table.row(record)) > 0
+    return table.write(transaction, _UPSERTS.get(type(record), table.insert), record) > 0
 
 
 def _amounts(turn: Turn) -> dict[str, int]:
