@@ -8,6 +8,7 @@ x-replica: &replica
   environment:
     FOLDLINE_UPSTREAM: ${FOLDLINE_UPSTREAM:-https://api.openai.com/v1}
     FOLDLINE_STORE: postgresql://foldline@postgres/foldline
+    FOLDLINE_STORE_KEY: # passed on if it is set, to encrypt the store
     FOLDLINE_TOKEN: ${FOLDLINE_TOKEN:?set a token for the dashboard and metrics}
     PGPASSWORD: ${POSTGRES_PASSWORD:?set a password for the database}
   depends_on:
