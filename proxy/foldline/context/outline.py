@@ -85,6 +85,12 @@ def with_answer(traced: Traced, history: History, output: Sequence[Item]) -> tup
     return b"".join(marks), (traced.settled.state if traced.settled.position else state)[:8]
 
 
+def effort(item: Item) -> int:
+    """The work of marking it, as a number of bytes to parse."""
+    is_parsed = item.kind in _MESSAGES or (item.kind is Kind.RESULT and item.size <= BULKY_BYTES)
+    return item.size + 100 if is_parsed else 100
+
+
 def states(items: Iterable[Item], state: bytes) -> list[bytes]:
     """The outline after each item."""
     return [state := _advanced(state, item) for item in items]

@@ -85,7 +85,8 @@ class Continuity:
 async def trace_ahead(request: Request) -> None:
     """Most requests are traced once they have been answered. A large one would hold up the event loop then."""
     history, state = request.history, request.conversation
-    if sum([item.size for item in history.items[state.place.position if state.place else 0 :]]) > _HEAVY_BYTES:
+    new = history.items[state.place.position if state.place else 0 :]
+    if sum(map(outline.effort, new)) > _HEAVY_BYTES:
         state.traced = await asyncio.to_thread(_trace, request, state)
 
 
