@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 
 from foldline.store import audit, erasure
 from tests.behaviour.helpers import (
@@ -155,6 +156,18 @@ async def test_forgetting_either_account_erases_the_conversation(start, upstream
     accounts = running.store.database.rows("SELECT account, sender FROM trails WHERE sender <> ''")[0]
     assert sum(erasure.forget_account(running.store.database, accounts[which])) == 1
     assert count(running, "segments") == 0
+
+
+@pytest.mark.parametrize("is_same_customer", [True, False])
+async def test_an_upstream_that_shows_no_responses_decides_who_continues_a_chain(start, upstream, is_same_customer):
+    upstream.intercept = lambda call: web.Response(status=404) if call.request.method == "GET" else None
+    _, client = await start("chain")
+    made = await until_compacted(client, upstream)
+    client.key, upstream.same_account = "sk-new", {"sk-new": "sk-test"} if is_same_customer else {}
+    billed = len(upstream.turns) - len(upstream.refusals)
+    reply = await client.step(20, check=False)
+    assert reply.ok == (conversation_of(reply) == conversation_of(made)) == is_same_customer
+    assert len(upstream.turns) - len(upstream.refusals) == billed + is_same_customer
 
 
 async def test_a_response_is_deleted_under_a_new_token(start, upstream):

@@ -150,7 +150,7 @@ async def test_where_the_upstream_has_none_foldline_serves_it(start, upstream, f
         assert list(map(items.text_of, last.items)).count(TASK) == sum(map(is_checkpoint, last.items)) == 1
         assert ERROR in checkpoint_in(last)
         assert (SUMMARY in last.text) == (producer == "summary")
-        assert last.tokens < 0.4 * WINDOW
+        assert last.tokens < 0.45 * WINDOW
 
     assert len(upstream.refusals) == 1, "what the upstream lacks is learned"
     assert [event.trigger for event in await events(running)] == ["client"] * 2

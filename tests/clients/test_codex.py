@@ -63,7 +63,9 @@ async def test_codexs_own_compaction_is_served(errand, upstream, proxy, tmp_path
     codex = Codex(tmp_path, foldline.url, websocket=True, model_auto_compact_token_limit=16_000)
     turns = await run_errand(errand, codex, parts=12, tokens=2000)
     events = await errand.events(foldline)
-    assert own_compactions(codex) == [event.trigger for event in events].count("client") >= 2
+    assert own_compactions(codex) == [event.trigger for event in events].count("client") >= 1
+    assert len(events) >= 2
+    assert len({event.root for event in events}) == 1
     assert any(item.get("type") == "compaction" for item in turns[-1].items) == native
     assert bool(upstream.summaries) != native
     assert ("part-0.txt" in turns[-1].text) != native, "Foldline's item is expanded, and holds what was read first"

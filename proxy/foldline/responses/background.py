@@ -13,6 +13,7 @@ from foldline.formats.responses.format import RESPONSES
 from foldline.formats.responses.outcome import ResponsesOutcome
 from foldline.formats.stored import decode_stored
 from foldline.policy import Quota
+from foldline.responses.access import may_use
 from foldline.responses.conversations import UpstreamConversations, append
 from foldline.responses.link_notes import LinkNotes
 from foldline.responses.listing import response_path
@@ -38,15 +39,14 @@ class Background:
         self._unsettled[account] = [*self._unsettled.get(account, [])[-_MOST_UNSETTLED:], response_id]
 
     async def find(self, caller: Caller, account: str, response_id: str) -> Link | None:
-        """A response's link. Another account's counts only if the upstream shows that response to this caller."""
+        """A response's link. Another account's counts only if the upstream lets this caller use that response."""
         store = self._store
         if link := await store.read(store.sync.link, account, response_id):
             return link
         realm = self._resolver.identify(caller).realm
         if not (link := await store.read(continuity.link_in_realm, store.sync.database, response_id, realm)):
             return None
-        status, shown = await caller.fetch(response_path(link.id))
-        return link if ResponsesOutcome.of_body(status, shown).id == link.id else None
+        return link if await may_use(caller, link.id, LinkNotes.of(link).model) else None
 
     async def link(self, caller: Caller, account: str, response_id: str) -> Link | None:
         """A response's link, settled first if it has finished since."""
