@@ -1,11 +1,7 @@
-from importlib.util import find_spec
-
 import pytest
 
+from tests.behaviour.doors import DOORS, INTERCEPTED, format_of
 from tests.behaviour.helpers import IN_ORDER, WINDOW
-
-DOORS = ("history", "history_plain", "chain", "conversation", "websocket", "bridged")
-INTERCEPTED = ("intercepted_history", "intercepted_websocket") if find_spec("mitmproxy") else ()
 
 
 class Door:
@@ -13,10 +9,12 @@ class Door:
 
     def __init__(self, name, upstream, proxy, agent):
         self.name, self._upstream, self._proxy, self._agent = name, upstream, proxy, agent
+        self.format = format_of(name)
 
     async def open(self, window=WINDOW, policy=IN_ORDER, **fields):
         self._options = window, policy
         self._upstream.websocket = self.name != "bridged"
+        self._upstream.chat.strict_roles = self.name == "chat_strict"
         self.proxy = await self._proxy(*self._options)
         transport = "websocket" if self.name == "bridged" else self.name
         self.client = await self._agent(self.proxy.url, transport, **fields)
@@ -29,7 +27,7 @@ class Door:
         self.client.url = self.proxy.url
 
 
-@pytest.fixture(params=DOORS + INTERCEPTED)
+@pytest.fixture(params=DOORS)
 def door(request, upstream, proxy, agent, monkeypatch):
     if request.param in INTERCEPTED:
         from tests.intercept.door import intercepted

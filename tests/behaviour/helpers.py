@@ -51,6 +51,11 @@ def recalled(call):
     return [item["output"] for item in of_type(call.items, "function_call_output") if item["call_id"] in asked]
 
 
+def refusals_but_of_thinking(upstream):
+    """Anthropic refuses thinking once the prefix before it has changed. Foldline then sends the request without."""
+    return [call for call in upstream.refusals if "bound to a different conversation" not in str(call.refusal)]
+
+
 def conversation_of(reply):
     return reply.headers["x-foldline-conversation"]
 

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from tests.behaviour.doors import DOORS, format_of
 from tests.behaviour.helpers import (
     STEP,
     WINDOW,
@@ -17,6 +18,7 @@ from tests.behaviour.helpers import (
 )
 from tests.support import dialects, items
 from tests.support.agent import TASK
+from tests.support.chat.client import BETWEEN
 from tests.support.upstream import SUMMARY
 
 
@@ -58,9 +60,17 @@ async def test_between_checkpoints_requests_only_grow_at_the_end(door, upstream)
     assert len({str(turn.body["tools"]) for turn in upstream.turns if checkpoint_in(turn)}) == 1
 
 
-@pytest.mark.parametrize("form", dialects.OVERFLOW_FORMS)
+@pytest.mark.parametrize(
+    ("door", "form"),
+    [
+        (door, form)
+        for door in DOORS
+        for form in (dialects.OVERFLOW_FORMS if format_of(door) == "responses" else ("http", "stream", "vllm"))
+    ],
+    indirect=["door"],
+)
 async def test_an_overflow_is_healed_unseen(door, upstream, form):
-    upstream.window, upstream.overflow = WINDOW, form
+    upstream.window, upstream.overflow, upstream.messages.tells_window = WINDOW, form, False
     client = await door.open(window=None)
     await client.grow(3, 1_200)
     await until_compacted(client, upstream, 1_200)
@@ -82,11 +92,15 @@ async def test_input_that_cannot_fit_gets_the_overflow_error_and_costs_no_memory
     paste = items.filler(WINDOW + 500, "paste")
     reply = await client.ask(paste, check=False)
 
-    assert reply.error["code"] == "context_length_exceeded"
-    assert all(paste in items.text_of(call.body["input"]) for call in upstream.refusals)
+    if door.format == "messages":
+        assert reply.error["message"].startswith("prompt is too long")
+    else:
+        assert reply.error["code"] == "context_length_exceeded"
+    assert all(paste in call.text for call in upstream.refusals)
     assert not upstream.summaries
     last = await client.ask("Never mind.")
-    assert meanings(upstream.turns[-1].items + last.output) == meanings(client.history)
+    given = [item for item in upstream.turns[-1].items if items.text_of(item) != BETWEEN]
+    assert meanings(given + last.output) == meanings(client.history)
 
 
 async def test_a_restarted_proxy_goes_on_from_the_checkpoint(door, upstream):

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from foldline.simulator.rules import Refusal
+from tests.behaviour.doors import by_doors
 from tests.behaviour.helpers import (
     STEP,
     WINDOW,
@@ -194,6 +195,7 @@ async def test_a_downshift_shrinks_a_checkpoint_made_for_the_larger_window(start
 
 
 @pytest.mark.parametrize("producer", ["remote_v1", "remote_v2"])
+@by_doors("responses")
 async def test_an_opaque_item_goes_only_to_models_that_can_read_it(door, upstream, producer):
     upstream.families = {"old": "1", "twin": "1", "new": "2"}
     hashes = {model: f'comp_hash = "{family}"' for model, family in upstream.families.items()}

@@ -6,6 +6,7 @@ from itertools import chain
 import openai
 import pytest
 
+from tests.behaviour.doors import by_doors
 from tests.behaviour.helpers import (
     NOW,
     RECALL,
@@ -18,6 +19,7 @@ from tests.behaviour.helpers import (
     policy,
     recall_call,
     recalled,
+    refusals_but_of_thinking,
     turns,
     until_compacted,
 )
@@ -43,14 +45,15 @@ def commentary():
     return items.assistant("Let me look that up.") | {"phase": "commentary"}
 
 
-def said(output):
-    """Ids of the messages and of the calls for the client."""
-    return [item["id"] for item in output if item["type"] != "reasoning" and item.get("name") != RECALL]
+def said(output, format="responses"):
+    """The messages and the calls for the client, by their ids where the format has them."""
+    shown = [item for item in output if item["type"] != "reasoning" and item.get("name") != RECALL]
+    return [item["id"] if format == "responses" else items.text_of(item) for item in shown]
 
 
 def check_invisible(reply):
     check_one_response(reply)
-    assert RECALL not in str(reply.events or reply.body)
+    assert RECALL not in str(reply.events or reply.body) and RECALL.encode() not in reply.raw
 
 
 # Each gives the model's rounds for one request.
@@ -75,7 +78,7 @@ async def test_recall_is_invisible_and_stays_in_the_models_context(door, upstrea
     reply = await client.step(20)
 
     check_invisible(reply)
-    assert said(reply.output) == said(chain(*rounds))
+    assert said(reply.output, door.format) == said(chain(*rounds), door.format)
     last_round = upstream.turns[-1]
     await client.step(20)
     assert extends(upstream.turns[-1], last_round)
@@ -93,17 +96,21 @@ async def test_recall_is_invisible_and_stays_in_the_models_context(door, upstrea
 async def test_usage_is_the_last_rounds_input_and_every_rounds_output(door, upstream):
     client = await fold_facts(await door.open(), upstream)
     upstream.queue([items.reasoning(30), recall_call("締め切り")], [items.reasoning(40), items.assistant("Friday.")])
-    usage = (await client.step(20)).response["usage"]
+    asked = {"stream_options": {"include_usage": True}} if door.name.endswith(("chat", "chat_strict")) else {}
+    usage = (await client.step(20, **asked)).response["usage"]
 
     first, last = (turn.response["usage"] for turn in upstream.turns[-2:])
     assert JAPANESE in recalled(upstream.turns[-1])[0]
     assert usage["input_tokens"] == last["input_tokens"]
     assert usage["output_tokens"] == first["output_tokens"] + last["output_tokens"]
+    if door.format == "messages":  # it reports neither a total nor reasoning
+        return
     assert usage["total_tokens"] == usage["input_tokens"] + usage["output_tokens"]
     thought = sum(each["output_tokens_details"]["reasoning_tokens"] for each in (first, last))
     assert usage["output_tokens_details"]["reasoning_tokens"] == thought
 
 
+@by_doors("responses")
 async def test_a_model_that_never_stops_recalling_is_made_to_answer(door, upstream):
     client = await fold_facts(await door.open(policy=policy("recall_rounds = 2")), upstream)
     upstream.script = lambda call: recall_call("vault") if RECALL in call.callable_tools else "I give up."
@@ -151,6 +158,20 @@ async def test_the_last_round_of_recall_keeps_the_clients_mode_and_all_its_tools
     assert (last.body["tool_choice"]["mode"], last.callable_tools) == (mode, ["shell", "patch", "web_search"])
 
 
+@by_doors("chat", "messages")
+async def test_where_no_tool_can_be_forbidden_the_model_is_told_to_stop_and_then_loses_recall(door, upstream):
+    client = await fold_facts(await door.open(policy=policy("recall_rounds = 2")), upstream)
+    upstream.script = lambda call: recall_call("vault") if RECALL in call.callable_tools else "I give up."
+    asked = len(upstream.turns)
+    reply = await client.step(20)
+
+    check_invisible(reply)
+    assert reply.text == "I give up."
+    answered = [turn for turn in upstream.turns[asked:] if not turn.refusal]
+    assert [turn.callable_tools for turn in answered] == [["shell", RECALL]] * 3 + [["shell"]]
+    assert recalled(answered[-1])[-1].startswith("No more searches")
+
+
 async def test_a_cut_output_can_be_read_page_by_page(door, upstream):
     client = await door.open(policy=policy("recall_rounds = 2"))
     huge = "\n".join(f"row {number} of the ledger" for number in range(2_000))
@@ -178,7 +199,8 @@ async def test_results_never_overflow_a_nearly_full_window(door, upstream):
     check_invisible(reply)
     assert reply.text == "Enough."
     await client.ask("Go on.")
-    assert not upstream.refusals
+    # Where recall can't be forbidden, a model that ignores "No room" fills the window, and that is healed.
+    assert len(upstream.refusals) <= (door.format != "responses")
 
 
 async def test_an_overflow_in_a_later_round_is_healed(door, upstream):
@@ -193,7 +215,7 @@ async def test_an_overflow_in_a_later_round_is_healed(door, upstream):
     check_invisible(await client.step(20))
     assert FACT in recalled(upstream.turns[-1])[0]
     await client.step(20)
-    assert len(upstream.refusals) == 1
+    assert len(refusals_but_of_thinking(upstream)) == 1
 
 
 async def test_the_tool_is_offered_from_the_first_checkpoint_which_tells_of_it(start, upstream):
@@ -360,7 +382,7 @@ async def test_a_model_that_calls_recall_when_it_is_withdrawn_leaves_a_valid_his
     upstream.queue(*([items.reasoning(), recall_call("vault")] for _ in range(3)))
     check_invisible(await client.step(20))
     await client.ask("Well?")
-    assert not upstream.refusals
+    assert not refusals_but_of_thinking(upstream)
 
 
 async def test_recall_works_where_the_final_output_is_left_empty(start, upstream):

@@ -8,6 +8,7 @@ import pytest
 
 from foldline.context.notes import ProducerOutput
 from foldline.store import tables
+from tests.behaviour.doors import by_doors
 from tests.behaviour.helpers import (
     ERROR,
     STEP,
@@ -33,7 +34,7 @@ from tests.support.upstream import SUMMARY, error_answer, tool_loop
 
 
 def is_whole(call, client):
-    return meanings(call.items + call.response["output"]) == meanings(client.history)
+    return meanings(call.items + client.replies[-1].output) == meanings(client.history)
 
 
 async def check_nothing_installed(running, folder):
@@ -44,7 +45,7 @@ async def check_nothing_installed(running, folder):
 
 async def test_a_request_refused_for_its_output_cap_is_sent_whole_with_a_smaller_one(door, upstream, tmp_path):
     upstream.window, upstream.shared_window, upstream.overflow = 8_000, True, "openrouter"
-    client = await door.open(window=None)
+    client = await door.open(window=None, **({"max_output_tokens": 250} if door.format == "messages" else {}))
     await client.grow(7, STEP)
     assert not (await client.step(20, max_output_tokens=8_000, check=False)).ok
     await check_nothing_installed(door.proxy, tmp_path)
@@ -207,6 +208,7 @@ async def test_a_chain_goes_on_from_a_link_with_unreadable_notes(start, upstream
 
 
 @pytest.mark.parametrize("producer", ["remote_v1", "remote_v2"])
+@by_doors("responses")
 async def test_a_providers_item_that_stops_decrypting_is_made_again_unseen(door, upstream, producer):
     client = await door.open(policy=policy(f'producer = "{producer}"'))
     await fail_a_check(client, upstream)

@@ -3,6 +3,7 @@
 import pytest
 from aiohttp import web
 
+from tests.behaviour.doors import by_doors
 from tests.behaviour.helpers import (
     STEP,
     WINDOW,
@@ -119,6 +120,9 @@ def as_message(shot):
     return [items.assistant("Show me."), said]
 
 
+CARRIERS = {"responses": items.computer_step, "chat": as_message, "messages": as_message}
+
+
 async def look_around(client, upstream, steps, carrier=items.computer_step):
     """Each step brings a screenshot, which the model must be given along with the task."""
     upstream.script = lambda call: "Seen."
@@ -147,7 +151,7 @@ async def test_a_limit_in_bytes_or_images_is_met_once_and_then_kept_ahead_of(sta
 
 async def test_screenshots_go_past_a_limit_on_images_by_every_door(door, upstream):
     upstream.most_images = MOST_IMAGES
-    await look_around(await door.open(window=ROOMY), upstream, 16)
+    await look_around(await door.open(window=ROOMY), upstream, 16, CARRIERS[door.format])
     assert len(upstream.refusals) == 1
 
 
@@ -155,7 +159,7 @@ async def test_screenshots_go_past_a_limit_in_bytes_by_every_door(door, upstream
     """Where the client sends only what is new, Foldline's own request is the first to meet the limit."""
     upstream.most_bytes = MOST_BYTES
     client = await door.open()
-    await look_around(client, upstream, 12)
+    await look_around(client, upstream, 12, CARRIERS[door.format])
     upstream.script = tool_loop
     await client.ask("Now read the code.")
     await client.grow(8, STEP)
@@ -216,6 +220,7 @@ async def test_one_image_that_is_too_large_gets_the_upstreams_error_and_teaches_
     await check_nothing_learned(running, agent, upstream)
 
 
+@by_doors("responses", "chat")
 async def test_a_request_over_a_minutes_tokens_is_compacted(door, upstream):
     upstream.tokens_a_minute = WINDOW
     client = await door.open(window=ROOMY)

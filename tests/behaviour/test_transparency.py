@@ -197,7 +197,7 @@ async def test_a_client_that_leaves_cancels_the_upstream_call(door, upstream, co
     await client.send(*items.history(12 if compacted else 1, STEP))
     upstream.queue(lambda call: asyncio.Event().wait())
     waiting = asyncio.create_task(client.step())
-    await eventually(lambda: upstream.turns[1:] and upstream.turns[1].response)
+    await eventually(lambda: upstream.turns[1:] and upstream.turns[1].tokens)
     waiting.cancel()
     await asyncio.wait([waiting])
     await client.disconnect()

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tests.behaviour.doors import by_doors
 from tests.behaviour.helpers import (
     ERROR,
     NOW,
@@ -174,6 +175,7 @@ async def test_a_trigger_on_a_chain_gives_an_id_to_go_on_from(start, upstream, t
 
 
 @pytest.mark.parametrize("served", [False, True])
+@by_doors("responses")
 async def test_a_client_that_keeps_everything_and_sets_a_threshold_goes_on(door, upstream, served):
     upstream.context_management = not served
     client = await door.open(context_management=threshold(2_500))

@@ -9,7 +9,8 @@ _PAIRED = ("custom_tool", "clock", "video_read", "video_metadata", "multi_agent"
 
 
 class Histories:
-    def __init__(self, seed, window):
+    def __init__(self, seed, window, portable=False):
+        self.portable = portable  # only what Chat and Messages have too
         self.dice, self.window = random.Random(seed), window
         self.stored = {}  # what the references stand for
         self._waiting = []
@@ -26,7 +27,7 @@ class Histories:
         lead = self.dice.sample(
             [items.developer("<permissions>read only</permissions>"), tools], self.dice.randint(0, 2)
         )
-        return [*lead, *self.user_turn()]
+        return [*([] if self.portable else lead), *self.user_turn()]
 
     def user_turn(self):
         said = f"Request {self.dice.random()}. " + items.filler(self.dice.choice([5, 5, 60, self.window // 3]))
@@ -37,11 +38,14 @@ class Histories:
             {"type": "current_time_reminder", "text": "It is noon."},
             {"type": "something_new", "big": 10**30},
         ]
+        context = context[:1] * 2 if self.portable else context
         message = self.dice.choice([items.user(said), {"role": "user", "content": said}, pictured])
         return [*self.dice.sample(context, self.dice.randint(0, 2)), message]
 
     def step(self):
         """A model's output, and all that the client adds before its next request."""
+        if self.portable:
+            return self.dice.choice([self._calls] * 4 + [self._answer] * 2 + [self._interleaved, self._wide])()
         make = self.dice.choice(
             [self._calls] * 4
             + [self._answer] * 2

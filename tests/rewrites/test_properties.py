@@ -5,7 +5,8 @@ from itertools import takewhile
 
 import pytest
 
-from foldline.simulator.rules import written_by_model
+from foldline.simulator.rules import OverflowRefusal, written_by_model
+from tests.behaviour.helpers import meanings, refusals_but_of_thinking
 from tests.rewrites.histories import Histories
 from tests.support import items
 
@@ -54,3 +55,31 @@ async def test_every_rewrite_is_valid_fits_and_keeps_unanswered_input(seed, upst
 
     assert last_window != "0"
     assert items.input_tokens(client.fields | {"input": history}) > window
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+@pytest.mark.parametrize("transport", ["chat", "chat_strict", "messages"])
+async def test_so_is_every_rewrite_in_the_other_formats(transport, seed, upstream, proxy, agent):
+    window = (4_000, 9_000)[seed % 2]
+    made = Histories(seed, window, portable=True)
+    client = await agent((await proxy(window, POLICIES[seed % len(POLICIES)])).url, transport)
+    upstream.script, upstream.chat.strict_roles = lambda call: "Fine.", transport == "chat_strict"
+    history, last_window, last_sent = made.opening(), "0", []
+
+    for _ in range(22):
+        for _ in range(made.dice.choice([1, 1, 1, 1, 9])):
+            history += made.step()
+        reply = await client.post(client.fields | {"input": history})
+
+        assert reply.ok, reply.error
+        # The made-up thinking was never written under a checkpoint, so its signatures may be refused.
+        assert all(isinstance(call.refusal, OverflowRefusal) for call in refusals_but_of_thinking(upstream))
+        turn = upstream.turns[-1]
+        assert turn.tokens <= window
+        assert all(items.text_of(item) in turn.text for item in unanswered(history))
+        sent = [each for each in meanings(turn.items) if each[0] != "reasoning"]
+        if reply.headers["x-foldline-window"] == last_window:
+            assert sent[: len(last_sent)] == last_sent
+        last_window, last_sent = reply.headers["x-foldline-window"], sent
+
+    assert last_window != "0"

@@ -34,6 +34,7 @@ class MessagesApi(NativeApi):
     system_messages: bool = True
     compaction: bool = True  # on demand; `summarise` writes it
     cache_floor: int = 1_024
+    tells_window: bool = True  # in its list of models
     markers: MarkerCache = field(init=False)
 
     def __post_init__(self):
@@ -45,7 +46,7 @@ class MessagesApi(NativeApi):
 
     def describe(self, model, window):
         names = {"type": "model", "id": model, "display_name": model, "created_at": "2026-01-01T00:00:00Z"}
-        return names | {"max_input_tokens": window, "max_tokens": 128_000}
+        return names | {"max_input_tokens": window if self.tells_window else None, "max_tokens": 128_000}
 
     def read(self, call):
         body = call.body
