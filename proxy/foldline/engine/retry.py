@@ -46,6 +46,8 @@ class Retrier:
         return None
 
     async def _smaller(self, prompt: Prompt, overflow: Overflow, *, sent_recall: bool) -> Prompt | None:
+        if 0 < overflow.window < min(overflow.input_tokens, prompt.request.envelope.output_cap):
+            overflow = replace(overflow, shared=False)  # it blames the input alone, so it may trim a cap this large
         prompt = replace(prompt, ceiling=self._limits.learn_from_overflow(prompt, overflow))
         if overflow.shared and 0 < overflow.window <= prompt.request.envelope.output_cap + prompt.fixed:
             return None  # the output cap alone is too much, and no compaction cures that
