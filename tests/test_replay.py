@@ -126,6 +126,20 @@ async def test_hooks_and_quotas_never_fire(long_transcript, tmp_path):
     assert result["own_calls"] >= result["compactions"] >= 3
 
 
+@pytest.mark.parametrize(
+    ("model", "source", "rates"),
+    [("claude-sonnet-4-5", "model", (3.75, 15)), ("a-local-model", "example", (1.25, 10))],
+)
+async def test_a_transcript_is_billed_at_its_models_prices_or_said_to_have_none(tmp_path, model, source, rates):
+    body = {"model": model, "input": [items.user("Say hello."), items.assistant("Hello.")]}
+    (tmp_path / "body.json").write_text(json.dumps(body))
+    [transcript] = await replayed(tmp_path / "body.json", "--policy", "economy")
+    assert transcript["prices"]["source"] == source
+    for result in transcript["results"]:
+        by_hand = (rates[0] * result["input_tokens"] + rates[1] * result["output_tokens"]) / 1e6
+        assert 0 < result["cost"] == pytest.approx(by_hand, abs=1e-6)
+
+
 async def test_the_table_names_each_file_and_adds_them_up(long_transcript):
     finished = await run_foldline("replay", long_transcript, long_transcript, "--policy", "economy", "--window", 8000)
     assert f"{long_transcript}: 41 steps, window 8,000" in finished.stdout

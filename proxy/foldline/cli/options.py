@@ -16,8 +16,8 @@ _STORE_VARIABLE = "FOLDLINE_STORE"
 _COMPLETIONS = 50
 
 
-def finite(number: float) -> float:
-    if not math.isfinite(number):
+def finite(number: float | None) -> float | None:
+    if number is not None and not math.isfinite(number):
         raise typer.BadParameter("should be a number")
     return number
 

@@ -11,7 +11,8 @@ _USUAL_POLICIES = ("default", "economy", "codex")
 
 
 def _price(kind: str) -> Any:
-    return typer.Option(min=0, callback=finite, metavar="USD", help=f"The price of a million {kind} tokens.")
+    help = f"The price of a million {kind} tokens."
+    return typer.Option(min=0, callback=finite, metavar="USD", help=help, show_default="the model's")
 
 
 def replay(
@@ -29,19 +30,19 @@ def replay(
             min=256, metavar="TOKENS", help="The most input tokens.", show_default="the transcript's, or 128000"
         ),
     ] = None,
-    input_price: Annotated[float, _price("uncached input")] = 1.25,
-    cached_price: Annotated[float, _price("cached input")] = 0.125,
-    output_price: Annotated[float, _price("output")] = 10.0,
+    input_price: Annotated[float | None, _price("uncached input")] = None,
+    cached_price: Annotated[float | None, _price("cached input")] = None,
+    output_price: Annotated[float | None, _price("output")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show, offline, what each policy would have done to your own transcripts."""
     from foldline.console import terminal
     from foldline.replay import report
-    from foldline.replay.transcript import Prices
 
-    prices = Prices(input_price, cached_price, output_price)
-    comparisons = report.compare(files, policy or list(_USUAL_POLICIES), window)
+    options = {"input": input_price, "cached": cached_price, "output": output_price}
+    rates = {name: rate for name, rate in options.items() if rate is not None}
+    comparisons = report.compare(files, policy or list(_USUAL_POLICIES), window, rates)
     if as_json:
-        terminal.print_json(report.as_json(comparisons, prices))
+        terminal.print_json(report.as_json(comparisons, rates))
     else:
-        report.print_tables(comparisons, prices)
+        report.print_tables(comparisons)

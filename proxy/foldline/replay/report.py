@@ -14,8 +14,9 @@ from foldline.console.wording import amount, counted, one_line, share, visible
 from foldline.errors import ConfigError
 from foldline.formats.transcripts.reading import parse_transcript
 from foldline.policy import Policy, load_policy
+from foldline.replay.prices import EXAMPLE_RATES, ChosenPrices, choose_prices
 from foldline.replay.retention import Retention
-from foldline.replay.transcript import SUMMARY_TOKENS, Bill, Prices, Replay
+from foldline.replay.transcript import SUMMARY_TOKENS, Bill, Replay
 
 _COLUMNS = ("policy~", "failed>", "compactions>", "peak>", "input>", "cached>", "cost>", "saved>")
 _RETENTION_COLUMNS = ("policy~", "names missed>", "blind edits>", "answers kept>", "user's words kept>")
@@ -27,15 +28,18 @@ class ReplayedFile:
 
     file: Path
     replay: Replay
+    prices: ChosenPrices
     bills: list[Bill]  # the first is with no proxy
 
 
-def compare(files: list[Path], policy_names: list[str], window: int | None) -> list[ReplayedFile]:
+def compare(
+    files: list[Path], policy_names: list[str], window: int | None, rates: dict[str, float]
+) -> list[ReplayedFile]:
     """Every file and policy is read before any is replayed, so a bad one is reported at once."""
     policies = {name: load_policy(name, check_hooks=False) for name in policy_names}
     replays = [(file, _load(file, window)) for file in files]
     logs.configure("error")
-    return asyncio.run(_run(replays, policies))
+    return asyncio.run(_run(replays, policies, rates))
 
 
 def _load(file: Path, window: int | None) -> Replay:
@@ -53,35 +57,38 @@ def _load(file: Path, window: int | None) -> Replay:
     raise ConfigError(visible(one_line(f"{file}: {cause}", 5_000)))
 
 
-async def _run(replays: list[tuple[Path, Replay]], policies: dict[str, Policy]) -> list[ReplayedFile]:
+async def _run(
+    replays: list[tuple[Path, Replay]], policies: dict[str, Policy], rates: dict[str, float]
+) -> list[ReplayedFile]:
     comparisons = []
     with terminal.progress() as progress:
         task = progress.add_task("Replaying", total=len(policies) * sum(len(replay.steps) for _, replay in replays))
         advance = functools.partial(progress.advance, task)
         for file, replay in replays:
-            bills = [await replay.under(policy, name, advance) for name, policy in policies.items()]
-            comparisons.append(ReplayedFile(file, replay, [replay.without_proxy(), *bills]))
+            chosen = choose_prices(rates, replay.model, list(policies.values()))
+            bills = [await replay.under(policy, name, chosen.prices, advance) for name, policy in policies.items()]
+            comparisons.append(ReplayedFile(file, replay, chosen, [replay.without_proxy(chosen.prices), *bills]))
     return comparisons
 
 
-def as_json(comparisons: list[ReplayedFile], prices: Prices) -> Json:
+def as_json(comparisons: list[ReplayedFile], rates: dict[str, float]) -> Json:
     def entry(each: ReplayedFile) -> Json:
-        bills = [asdict(bill) | {"cost": round(bill.cost(prices), 6)} for bill in each.bills]
-        return {"file": str(each.file), "model": each.replay.model, "window": each.replay.window, "results": bills}
+        bills = [asdict(bill) | {"cost": round(bill.cost, 6)} for bill in each.bills]
+        names = {"file": str(each.file), "model": each.replay.model, "window": each.replay.window}
+        return names | {"prices": each.prices.as_json(), "results": bills}
 
-    return {"prices": asdict(prices), "transcripts": [entry(each) for each in comparisons]}
+    return {"prices": EXAMPLE_RATES | rates, "transcripts": [entry(each) for each in comparisons]}
 
 
-def print_tables(comparisons: list[ReplayedFile], prices: Prices) -> None:
+def print_tables(comparisons: list[ReplayedFile]) -> None:
     for each in comparisons:
         terminal.heading(f"{each.file}: {counted(len(each.replay.steps), 'step')}, window {each.replay.window:,}")
-        _print_bills(each.bills, prices)
+        _print_bills(each.bills)
+        terminal.say(str(each.prices), "dim")
     if len(comparisons) > 1:
         terminal.heading(f"All {len(comparisons)} transcripts")
-        _print_bills([_total(bills) for bills in zip(*(each.bills for each in comparisons), strict=True)], prices)
-    rates = f"${prices.input:g} input, ${prices.cached:g} cached, ${prices.output:g} output"
-    terminal.say(f"\nEstimated at {rates} a million tokens.", "dim")
-    terminal.say(f"Foldline's own calls are included, with summaries of up to {SUMMARY_TOKENS:,} tokens.", "dim")
+        _print_bills([_total(bills) for bills in zip(*(each.bills for each in comparisons), strict=True)])
+    terminal.say(f"\nFoldline's own calls are included, with summaries of up to {SUMMARY_TOKENS:,} tokens.", "dim")
     terminal.say("With no proxy, a step past the window fails, and is billed as a full window.", "dim")
 
 
@@ -92,19 +99,17 @@ def _total(bills: tuple[Bill, ...]) -> Bill:
     return Bill(bills[0].policy, peak_tokens=max(bill.peak_tokens for bill in bills), retention=retention, **sums)
 
 
-def _print_bills(bills: list[Bill], prices: Prices) -> None:
-    unproxied = bills[0].cost(prices)
+def _print_bills(bills: list[Bill]) -> None:
+    unproxied = bills[0].cost
 
     def row(bill: Bill) -> list[str]:
-        cost = bill.cost(prices)
+        cost, is_comparable = bill.cost, bill.policy and not bill.failed  # a failed step costs nothing
         return [
             bill.policy or "no proxy",
             *map(amount, (bill.failed, bill.compactions, bill.peak_tokens, bill.input_tokens)),
             share(bill.cached_tokens, bill.input_tokens),
             f"${cost:,.2f}" if unproxied >= 1 else f"${cost:.4f}",
-            share(unproxied - cost, unproxied)
-            if bill.policy and not bill.failed
-            else "",  # a failed step costs nothing
+            share(unproxied - cost, unproxied) if is_comparable else "",
         ]
 
     terminal.table(_COLUMNS, map(row, bills))

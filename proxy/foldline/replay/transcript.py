@@ -3,12 +3,13 @@
 The agent is assumed to do the same whatever it is shown, and the cache never to expire. Hooks and quotas never fire.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
 from foldline.codec.jsonio import Json, dumps
+from foldline.formats.outcome import Usage
 from foldline.formats.responses.items import ResponsesItem
 from foldline.formats.transcripts.reading import Transcript
 from foldline.policy import Policy, known_model
@@ -17,19 +18,11 @@ from foldline.replay.retention import Judge, Retention
 from foldline.simulator import shapes
 from foldline.simulator.billing import Meter, cacheable, item_tokens
 from foldline.simulator.server import SimulatedCall, Simulator, own_input
+from foldline.upstream.pricing import PriceList
 
 SUMMARY_TOKENS = 1_000  # or a twentieth of a small window
 _USUAL_WINDOW, _SMALLEST_WINDOW = 128_000, 256
 _UNNAMED_MODEL = "replayed-model"
-
-
-@dataclass(frozen=True)
-class Prices:
-    """Dollars for a million tokens of each kind."""
-
-    input: float
-    cached: float
-    output: float
 
 
 @dataclass
@@ -45,23 +38,23 @@ class Bill:
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
-
+    cost: float = 0.0  # dollars
     retention: Retention = field(default_factory=Retention)
 
-    def charge(self, tokens: int, cached: int) -> None:
+    def charge(self, prices: PriceList, tokens: int, cached: int, output: int) -> None:
+        """Whatever the cache didn't hold is written to it."""
         self.input_tokens += tokens
         self.cached_tokens += cached
+        self.output_tokens += output
         self.peak_tokens = max(self.peak_tokens, tokens)
-
-    def cost(self, prices: Prices) -> float:
-        uncached = (self.input_tokens - self.cached_tokens) * prices.input
-        return (uncached + self.cached_tokens * prices.cached + self.output_tokens * prices.output) / 1e6
+        self.cost += sum(prices.cost(Usage(tokens, cached, output, cache_write=tokens - cached))) / 1e9
 
 
 class _Repeater(Simulator):
     """A simulated model that bills each call. It keeps no log, since every call holds the whole history."""
 
-    def __init__(self, window: int, bill: Bill) -> None:
+    def __init__(self, window: int, bill: Bill, prices: PriceList) -> None:
+        self._prices, self.output_tokens = prices, 0  # of the step under way
         self._bill, self._summary_tokens = bill, min(SUMMARY_TOKENS, window // 20)
         self.given: list[Json] = []  # the items of the last turn
         self._texts: dict[bytes, str] = {}
@@ -74,12 +67,12 @@ class _Repeater(Simulator):
     def admit(self, call: SimulatedCall) -> None:
         self.calls.clear()
         super().admit(call)
-        self._bill.charge(call.tokens, call.cached)
         if call.purpose == "turn":
-            self.given = call.items
+            self.given, output = call.items, self.output_tokens
         else:
             self._bill.own_calls += 1
-            self._bill.output_tokens += self._summary_tokens
+            output = self._summary_tokens
+        self._bill.charge(self._prices, call.tokens, call.cached, output)
 
     def last_request(self) -> str:
         """Its text. Each item is read once, since a request mostly repeats the one before."""
@@ -106,12 +99,13 @@ class Replay:
         sizes = (item_tokens(item.value) for item in transcript.items)
         self._size_at = list(accumulate(sizes, initial=Meter().tokens(self._fields, [])))
 
-    def without_proxy(self) -> Bill:
-        bill, before = Bill(None), 0
-        for end, _ in self._billed_steps(bill):
+    def without_proxy(self, prices: PriceList) -> Bill:
+        bill, before = Bill(None, len(self.steps)), 0
+        for end, output_end in self.steps:
             # A request past the window couldn't have been sent, so no more than the window counts as spent.
             size = min(self._size_at[end], self.window)
-            bill.charge(size, cacheable(max(size - (self._size_at[end] - before), 0)))
+            cached = cacheable(max(size - (self._size_at[end] - before), 0))
+            bill.charge(prices, size, cached, self._size_at[output_end] - self._size_at[end])
             bill.failed += self._size_at[end] > self.window
             before = bill.peak_tokens = self._size_at[end]
         return bill
@@ -120,14 +114,15 @@ class Replay:
     def _judge(self) -> Judge:
         return Judge(self._items)
 
-    async def under(self, policy: Policy, name: str, on_step: Callable[[], None]) -> Bill:
-        bill = Bill(name)
+    async def under(self, policy: Policy, name: str, prices: PriceList, on_step: Callable[[], None]) -> Bill:
+        bill = Bill(name, len(self.steps))
         async with (
-            _Repeater(self.window, bill) as model,
+            _Repeater(self.window, bill, prices) as model,
             proxy_for(model, policy.without_side_effects()) as proxy,
             client_of(proxy.url) as client,
         ):
-            for end, output_end in self._billed_steps(bill):
+            for end, output_end in self.steps:
+                model.output_tokens = self._size_at[output_end] - self._size_at[end]
                 response = await client.respond(self._fields, self._encoded[:end])
                 bill.failed += bool(response.get("error"))
                 if self._size_at[end] > self.window and not response.get("error"):
@@ -135,10 +130,3 @@ class Replay:
                 on_step()
             bill.compactions = await client.compactions(proxy)
         return bill
-
-    def _billed_steps(self, bill: Bill) -> Iterator[tuple[int, int]]:
-        """Where each request's input and output end. The model's recorded output goes on the bill."""
-        for end, output_end in self.steps:
-            bill.steps += 1
-            bill.output_tokens += self._size_at[output_end] - self._size_at[end]
-            yield end, output_end
