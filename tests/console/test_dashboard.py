@@ -164,3 +164,9 @@ async def test_the_link_that_the_command_prints_opens_the_dashboard(proxy, cli):
     running = await proxy()
     printed = await run_foldline("dashboard", "--store", cli.path, "--url", running.url)
     assert printed.stdout == running.dashboard_url + "\n"
+
+
+async def test_an_account_shows_what_is_left_of_its_quota(client, store):
+    spent = turn("t", conversation=A, at=time.time(), input_tokens=400, quota='{"account": 1000, "period": "month"}')
+    store.commit([conversation(A, root=A), spent])
+    assert "quota for the month: 600 of 1,000 tokens" in await html(client, f"?account=acct&token={TOKEN}")

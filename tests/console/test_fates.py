@@ -9,7 +9,7 @@ import pytest
 
 from foldline.console import fates, pages
 from foldline.console.reading import readable
-from foldline.console.transcript import Transcript
+from foldline.console.transcript import NumberedHistory
 from foldline.formats.registry import FORMATS
 from tests.console.invented import invent
 from tests.console.test_with_proxy import until_compacted
@@ -96,7 +96,7 @@ def test_escapes_in_arguments_and_results_are_read():
 
 def test_an_items_fate_does_not_depend_on_the_page_that_shows_it(store):
     invent(store, "c", 30, every=7, text=items.filler(60))
-    transcript = Transcript(store, store.conversation("c"))
+    transcript = NumberedHistory(store, store.conversation("c"))
     whole = {entry.number: entry.fate for entry in transcript.entries(transcript.numbers)}
     assert set(whole.values()) == {"kept", "folded"}
     for seed in range(20):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 from urllib.parse import urlencode
 
-from foldline.console import chart, fates, lookup
+from foldline.console import chart, fates, lookup, reports, usage
 from foldline.console.comparison import Entry, compare, is_shadow
 from foldline.console.overview import overview
 from foldline.console.reading import ROLES, Search, readable
@@ -38,8 +38,9 @@ def conversations(store: Store, id: str, query: Query) -> str:
     among, days = lookup.accounts(store, account) if account else None, _one_of(_PERIODS, query.get("days"))
     before, since = store.conversation(query.get("before", "")), lookup.days_back(int(days or _USUAL_PERIOD))
     found = queries.recent(database, _ROWS + 1, search=search, among=among, before=before)
-    usage = queries.grouped_usage(database, ["account", "model"], since, among)
-    accounts, models = (_totals_by(usage, dimension) for dimension in (0, 1))
+    spent = queries.grouped_usage(database, ["account", "model"], since, among)
+    accounts, models = (_totals_by(spent, dimension) for dimension in (0, 1))
+    quotas = usage.report(store, ["account"], since, among).quotas if among else []
     return render(
         "conversations",
         {"from": urlencode({name: query[name] for name in _LISTING if query.get(name)})},
@@ -57,6 +58,7 @@ def conversations(store: Store, id: str, query: Query) -> str:
         total=queries.total(accounts),
         accounts=accounts,
         models=models,
+        quotas=[(left["period"], reports.quota_left(left)) for _, left in quotas],
         shown=_ROWS if query.get("all") else _LARGEST,
     )
 
@@ -160,11 +162,11 @@ def _whole(entry: Entry, query: Query) -> dict[str, object]:
 
 
 def _totals_by(
-    usage: list[tuple[list[queries.Group], queries.UsageTotals]], dimension: int
+    spent: list[tuple[list[queries.Group], queries.UsageTotals]], dimension: int
 ) -> list[queries.UsageTotals]:
     """The costliest first."""
     parts, names = dict[str, list[queries.UsageTotals]](), dict[str, str]()
-    for groups, part in usage:
+    for groups, part in spent:
         key, name = groups[dimension]
         parts.setdefault(key, []).append(part)
         names[key] = max(name, names.get(key, ""))

@@ -4,9 +4,10 @@ from dataclasses import asdict, replace
 from itertools import groupby
 
 from foldline.codec.jsonio import Json
-from foldline.console import terminal, wording
+from foldline.console import fates, terminal, wording
 from foldline.console.comparison import Comparison, Entry
 from foldline.console.overview import Overview
+from foldline.console.reading import readable
 from foldline.console.terminal import Cell
 from foldline.console.wording import amount, counted, moment, money, one_line
 from foldline.store.queries import Totals, cost, net_saved, net_saved_cost
@@ -161,6 +162,8 @@ def print_comparison(comparison: Comparison, *, full: bool) -> None:
         if entries:
             terminal.heading(f"{title}: {comparison.tally(entries)}")
             (_print_whole if full else _print_abridged)(entries)
+    terminal.say()
+    terminal.facts(fates.MEANINGS)
 
 
 def _print_events(overview: Overview) -> None:
@@ -212,7 +215,7 @@ def _part_of(which: str, count: int) -> str:
 def _print_abridged(entries: list[Entry]) -> None:
     def row(entry: Entry) -> list[Cell]:
         item = entry.item
-        return [(entry.fate, _FATES[entry.fate]), wording.kind(item), f"{item.tokens:,}", one_line(item.text, 120)]
+        return [(entry.fate, _FATES[entry.fate]), wording.kind(item), f"{item.tokens:,}", one_line(readable(item), 120)]
 
     rows: list[list[Cell]] = []
     for fate, group in groupby(entries, lambda entry: entry.fate):
@@ -229,4 +232,4 @@ def _print_whole(entries: list[Entry]) -> None:
     for entry in entries:
         title = f"{entry.fate}: {wording.kind(entry.item)}, {counted(entry.item.tokens, 'token')}"
         terminal.say(title, f"bold {_FATES[entry.fate]}")
-        print("    " + wording.visible(entry.item.text).replace("\n", "\n    "))
+        print("    " + wording.visible(readable(entry.item)).replace("\n", "\n    "))
