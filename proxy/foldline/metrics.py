@@ -8,7 +8,9 @@ TOKENS = Counter("foldline_tokens", "Tokens billed by the upstream.", ["purpose"
 SAVED = Counter("foldline_saved_tokens", "Input tokens that compaction kept from being sent.")
 COST = Counter("foldline_cost_usd", "What the tokens cost, where the price is known.", ["purpose", "kind"])
 # A gauge, since it falls when a checkpoint is written to the cache.
-SAVED_COST = Gauge("foldline_saved_usd", "What compaction took off the bill, before Foldline's own calls.")
+SAVED_COST = Gauge(
+    "foldline_saved_usd", "What compaction took off the bill, before Foldline's own calls.", multiprocess_mode="sum"
+)
 UNPRICED = Counter("foldline_unpriced_calls", "Calls to a model whose price is unknown.")
 OVERSIZE = Counter("foldline_oversize_requests", "Requests that would not have fitted without compaction.")
 SHADOW_OVER_QUOTA = Counter("foldline_shadow_over_quota", "Requests in shadow mode that a quota would have refused.")
