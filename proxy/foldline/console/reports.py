@@ -107,6 +107,8 @@ def print_conversations(conversations: list[Conversation], shadow: set[str]) -> 
     terminal.table(columns, rows)
     if shadow:
         terminal.note("* In shadow mode: what the policy would have saved.")
+    if oversize := sum(each.oversize_turns for each in conversations):
+        terminal.note(wording.oversize(oversize))
 
 
 def print_overview(overview: Overview) -> None:
