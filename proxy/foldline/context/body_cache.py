@@ -1,13 +1,15 @@
 """Read request bodies, doing work only for their new bytes.
 
 `read_plain` is the definition. `BodyCache` remembers the last body of each live conversation; where a new body
-repeats its items, `read` parses only the rest. Both give the same request.
+repeats its messages, all or up to a changed tail, `read` parses only the rest. Both give the same request.
 
 Of a body that is too large to keep, the cache keeps an outline: a sketch of each item, and none of its bytes. The next
 body brings those again, so old images take no room between steps, and are neither parsed nor kept during one.
 """
 
 import re
+from array import array
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -45,6 +47,19 @@ class Outline(NamedTuple):
         )
 
 
+class Boundaries(NamedTuple):
+    """The places between messages at which reading can resume. None lies before a compaction item."""
+
+    offsets: "array[int]"  # in bytes, from the end of the preamble
+    lengths: "array[int]"  # of the history there
+
+    def first(self, count: int) -> "Boundaries":
+        return Boundaries(self.offsets[:count], self.lengths[:count])
+
+
+_NO_BOUNDARIES = Boundaries(array("q"), array("q"))
+
+
 @dataclass(slots=True, eq=False)
 class Body:
     """A request's bytes, and what was read from them."""
@@ -56,6 +71,7 @@ class Body:
     asks_compaction: bool  # it ended in a trigger, which `history` leaves out
     start: int = 0  # data[start:end] holds the items after the preamble; empty if the body can't be built on
     end: int = 0
+    boundaries: Boundaries = _NO_BOUNDARIES
     outline: Outline | None = None  # set in what the cache keeps in place of a body, which has no data or history
 
 
@@ -66,6 +82,7 @@ class Match(NamedTuple):
     history_at: int
     end: int
     preamble: list[Item] | None  # set where it differs from the cached one
+    boundaries: int = 0  # how many of the cached body's it repeats
 
 
 def read_plain(data: bytes, empty: History, absorb: Absorb, sketches: Sequence[Sketch] = ()) -> Body:
@@ -75,7 +92,7 @@ def read_plain(data: bytes, empty: History, absorb: Absorb, sketches: Sequence[S
         items = envelope.inline_history()
         return Body(data, envelope, absorb(empty, items), items, asks_compaction=False)
     start = max([span.end for span in _leading(spans)], default=envelope.history_at)
-    body = _body(data, envelope, empty, spans, start, start, absorb)
+    body = _body(data, envelope, empty, spans, start, _NO_BOUNDARIES, absorb)
     if sketches and not envelope.is_delta:
         body.added = [item for item in body.added if not item.sketch]
     if len(data) > _BULKY_BODY:
@@ -103,22 +120,41 @@ def _read_rest(data: bytes, match: Match, absorb: Absorb) -> Body:
         raise ValueError("that array was not a whole history")
     if known.history.expanded_from and any(span.item.kind is Kind.COMPACTION for span in spans):
         raise ValueError("a later seal stands for the earlier one, not for its contents")
-    history = known.history if match.preamble is None else known.history.with_preamble(match.preamble)
-    return _body(data, envelope, history, spans, match.end - (known.end - known.start), match.end, absorb)
+    repeated = known.boundaries.first(match.boundaries)
+    history = known.history.truncated(repeated.lengths[-1])
+    history = history if match.preamble is None else history.with_preamble(match.preamble)
+    return _body(data, envelope, history, spans, match.end - repeated.offsets[-1], repeated, absorb)
 
 
 def _body(
-    data: bytes, envelope: Envelope, base: History, spans: list[Span], start: int, end: int, absorb: Absorb
+    data: bytes, envelope: Envelope, base: History, spans: list[Span], start: int, repeated: Boundaries, absorb: Absorb
 ) -> Body:
     items = [span.item for span in spans]
     check_count(len(base) + len(items))
     asks_compaction = bool(items) and items[-1].kind is Kind.TRIGGER
     history = absorb(base, items[:-1] if asks_compaction else items)
-    end = spans[-1].end if spans else end
-    reusable = history.items and data[end - 1 : end] == b"}" and not (asks_compaction or envelope.is_delta)
-    if not reusable:
-        start = end = 0
-    return Body(data, envelope, history, items, asks_compaction, start, end)
+    if history.items and not (asks_compaction or envelope.is_delta):
+        boundaries = _boundaries(data, start, repeated, spans, len(history))
+        if boundaries.offsets:
+            return Body(data, envelope, history, items, False, start, start + boundaries.offsets[-1], boundaries)
+    return Body(data, envelope, history, items, asks_compaction)
+
+
+def _boundaries(data: bytes, start: int, repeated: Boundaries, spans: list[Span], length: int) -> Boundaries:
+    """Counted back from the end, because a compaction item may have become many items."""
+    offsets, lengths, later = array("q"), array("q"), 0
+    for item, end in reversed(spans):
+        if length <= 0 or end <= start:
+            break
+        # A value that is no object could go on in the next body, and a trigger means more where it is last.
+        if end != later and data[end - 1 : end] == b"}" and item.kind is not Kind.TRIGGER:
+            offsets.append(end - start)
+            lengths.append(length)
+        if item.kind is Kind.COMPACTION:
+            repeated = _NO_BOUNDARIES
+            break
+        later, length = end, length - 1
+    return Boundaries(repeated.offsets + offsets[::-1], repeated.lengths + lengths[::-1])
 
 
 def _leading(spans: Iterable[Span]) -> list[Span]:
@@ -135,12 +171,16 @@ class BodyCache:
         self._ends: dict[bytes, dict[Body, tuple[int, bytes]]] = {}
         self._outlines: dict[bytes, dict[Body, Outline]] = {}
 
+    def __len__(self) -> int:
+        return len(self._accounts)
+
     def match(self, data: bytes, empty: History) -> Match | None:
         account = empty.seed
         if ends := self._ends.get(account):
             # The search for a second array would go through all of a large body.
             for found in islice(_array_opening(empty.format.history_key).finditer(data, 0, _BULKY_BODY), 3):
-                if match := _exact(data, found.end(), ends) or _past_preamble(data, found.end(), ends):
+                at = found.end()
+                if match := _exact(data, at, ends) or _changed_tail(data, at, ends) or _past_preamble(data, at, ends):
                     return match
         if len(data) >= _OUTLINED_BYTES:
             for body, outline in islice(reversed(self._outlines.get(account, {}).items()), _OUTLINES_TRIED):
@@ -233,8 +273,47 @@ def _exact(data: bytes, at: int, ends: dict[Body, tuple[int, bytes]]) -> Match |
     for body in sorted(likely, key=lambda body: body.envelope.history_at - body.end):
         items = memoryview(body.data)[body.envelope.history_at : body.end]
         if data.startswith(items, at):
-            return Match(body, at, at + len(items), None)
+            return Match(body, at, at + len(items), None, len(body.boundaries.offsets))
     return None
+
+
+def _changed_tail(data: bytes, at: int, bodies: Iterable[Body]) -> Match | None:
+    """For clients that move a reminder or a cache marker at each step, or that edit their last messages."""
+    starts = ((body, at + body.start - body.envelope.history_at) for body in bodies)
+    return _longest(
+        _repeated(data, at, start, body, None)
+        for body, start in starts
+        if _shares_middle(data, start, body) and data.startswith(_preamble_of(body), at)
+    )
+
+
+def _preamble_of(body: Body) -> memoryview:
+    return memoryview(body.data)[body.envelope.history_at : body.start]
+
+
+def _shares_middle(data: bytes, start: int, body: Body) -> bool:
+    """A quick test that passes over other conversations, and over a body of which little would be reused."""
+    offsets = body.boundaries.offsets
+    end = offsets[max(bisect_right(offsets, offsets[-1] // 2) - 1, 0)]
+    begin = max(end - _END_BYTES, 0)
+    return data.startswith(body.data[body.start + begin : body.start + end], start + begin)
+
+
+def _repeated(data: bytes, at: int, start: int, body: Body, preamble: list[Item] | None) -> Match | None:
+    """The longest run of whole messages of `body` that `data` has from byte `start`. Found by bisection."""
+    offsets, known = body.boundaries.offsets, memoryview(body.data)[body.start : body.end]
+    same, most, done = 0, len(offsets), 0
+    while same < most:
+        middle = (same + most + 1) // 2
+        if data.startswith(known[done : offsets[middle - 1]], start + done):
+            same, done = middle, offsets[middle - 1]
+        else:
+            most = middle - 1
+    return Match(body, at, start + done, preamble, same) if same else None
+
+
+def _longest(matches: Iterable[Match | None]) -> Match | None:
+    return max(filter(None, matches), key=lambda match: match.end, default=None)
 
 
 def _past_preamble(data: bytes, at: int, ends: dict[Body, tuple[int, bytes]]) -> Match | None:
@@ -244,8 +323,7 @@ def _past_preamble(data: bytes, at: int, ends: dict[Body, tuple[int, bytes]]) ->
         spans = _leading(read_items(data[at : at + _PREAMBLE_BYTES], led[0].history.format, 0)) if led else []
     except (ValueError, RecursionError):
         return None
-    for body in sorted(led, key=lambda body: body.start - body.end) if spans else ():
-        items = memoryview(body.data)[body.start : body.end]
-        if data.startswith(items, start := at + spans[-1].end):
-            return Match(body, at, start + len(items), [span.item for span in spans])
-    return None
+    if not spans:
+        return None
+    start, preamble = at + spans[-1].end, [span.item for span in spans]
+    return _longest(_repeated(data, at, start, body, preamble) for body in led if _shares_middle(data, start, body))

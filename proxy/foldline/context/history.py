@@ -100,6 +100,17 @@ class History:
             longer.digests.append(head := _advanced(head, item))
         return longer
 
+    def truncated(self, length: int) -> "History":
+        """Its first `length` items. Those that go must hold no compaction item."""
+        if length == len(self.items):
+            return self
+        shorter = self._copy()
+        shorter.items, shorter.digests = self.items[:length], self.digests[:length]
+        shorter.weight -= sum([item.size + _ITEM_WEIGHT for item in self.items[length:]])
+        shorter.first_output = self.first_output if (self.first_output or 0) < length else None
+        shorter.first_call = self.first_call if (self.first_call or 0) < length else None
+        return shorter
+
     def emptied(self) -> "History":
         """A history of the same account with no items."""
         return History(self.account, self.format)
