@@ -130,7 +130,9 @@ async def test_a_token_that_keeps_changing_costs_and_stores_the_same(proxy, agen
     assert seen[1] == pytest.approx(seen[0], rel=0.03)
     assert list(audit.faults(running.store.database)) == []
     erasure.forget_conversation(running.store.database, only)
-    assert [count(running, table) for table in ("conversations", "segments", "checkpoints", "trails")] == [0] * 4
+    assert [count(running, table) for table in ("conversations", "segments", "checkpoints", "history_hashes")] == [
+        0
+    ] * 4
 
 
 @pytest.mark.parametrize("transport", [*WHOLE, "chain"])
@@ -153,7 +155,7 @@ async def test_forgetting_either_account_erases_the_conversation(start, upstream
     await rotate(client, upstream, "sk-new")
     await client.step()
     await running.flush()
-    accounts = running.store.database.rows("SELECT account, sender FROM trails WHERE sender <> ''")[0]
+    accounts = running.store.database.rows("SELECT account, sender FROM history_hashes WHERE sender <> ''")[0]
     assert sum(erasure.forget_account(running.store.database, accounts[which])) == 1
     assert count(running, "segments") == 0
 

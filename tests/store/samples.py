@@ -21,7 +21,7 @@ def _maker(record, **usual):
 
 conversation = _maker(records.Conversation, head=b"", expires_at=4e9)
 turn = _maker(records.Turn, purpose="turn", digest=b"")
-trail = _maker(records.Trail, marks=b"")
+history_hashes = _maker(records.HistoryHashes, marks=b"")
 checkpoint = _maker(records.Checkpoint, summary=b"{}", memory=b"{}", turn_context=b"{}")
 event = _maker(records.Event, status="installed")
 segment = _maker(records.Segment)
@@ -38,7 +38,7 @@ def everything(id, *, root=None, parent="", account="acct", expires_at=4e9):
     return [
         conversation(id, root=root or id, parent=parent, account=account, expires_at=expires_at),
         turn(f"{id}-turn", input_tokens=10, **owner),
-        trail(f"{id}-trail", **owner),
+        history_hashes(f"{id}-hashes", **owner),
         segment(f"{id}-segment", parent=parent and f"{parent}-segment", **owner),
         checkpoint(f"{id}-window", previous=parent and f"{parent}-window", segment=f"{id}-segment", **owner),
         event(f"{id}-event", **owner),

@@ -26,7 +26,7 @@ _RUN = re.compile(r"[A-Za-z0-9]{8,}")
 _MESSAGES = (Kind.USER, Kind.INSTRUCTION)
 
 
-class Place(NamedTuple):
+class TracePoint(NamedTuple):
     """How far a conversation's marks reach."""
 
     conversation: str
@@ -49,7 +49,7 @@ class Traced(NamedTuple):
     """The marks of a request's new items."""
 
     marks: bytes
-    settled: Place  # ahead of the unanswered input, which the next request may lack
+    settled: TracePoint  # ahead of the unanswered input, which the next request may lack
     state: bytes  # at the request's end
 
 
@@ -60,7 +60,7 @@ class Alignment(NamedTuple):
     also: dict[bytes, int]  # the digests of items that have gone, and where they stood
 
 
-def trace(history: History, start: Place) -> Traced:
+def trace(history: History, start: TracePoint) -> Traced:
     marks, state, settled, end = [], start.state, start, steps.settled(history.items)
     gone = defaultdict(list)
     for each, position in history.also.items():
@@ -71,7 +71,7 @@ def trace(history: History, start: Place) -> Traced:
             marks.append(mark)
         marks += [_MARK.pack(state[:8], each, b"", 0, True) for each in gone.get(at + 1, ())]
         if at + 1 == end:
-            settled = Place(start.conversation, end, history.digests[at], state)
+            settled = TracePoint(start.conversation, end, history.digests[at], state)
     return Traced(b"".join(marks), settled, state)
 
 
@@ -96,10 +96,10 @@ def states(items: Iterable[Item], state: bytes) -> list[bytes]:
     return [state := _advanced(state, item) for item in items]
 
 
-def aligned(history: History, outline: Sequence[bytes], trails: Iterable[bytes]) -> Alignment:
+def aligned(history: History, outline: Sequence[bytes], packed: Iterable[bytes]) -> Alignment:
     """Follows one conversation's marks, oldest first, until an item differs by more than housekeeping."""
     own, asides = defaultdict[bytes, list[Mark]](list), defaultdict[bytes, list[Mark]](list)
-    for mark in (Mark(*fields) for trail in trails for fields in _MARK.iter_unpack(trail)):
+    for mark in (Mark(*fields) for marks in packed for fields in _MARK.iter_unpack(marks)):
         (asides if mark.is_aside else own)[mark.key].append(mark)
     digests: list[bytes] = []
     also, reach = dict[bytes, int](), 0

@@ -86,7 +86,7 @@ class Recorder:
                 self._conversations.mark(request.conversation, turn.digest)
         self._store.note(accounting.conversation(prompt), turn)
         if purpose == "turn" and outcome and outcome.output:
-            self._store.note(continuity.trail(request, outcome.output))
+            self._store.note(continuity.history_hashes(request, outcome.output))
         return usage
 
     async def conclude(self, prompt: Prompt, source: HistorySource, rounds: RecallRounds | None) -> None:

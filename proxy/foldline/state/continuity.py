@@ -13,14 +13,14 @@ from cachetools import LRUCache
 
 from foldline.context import outline
 from foldline.context.history import History, digest
-from foldline.context.outline import Alignment, Place, Traced
+from foldline.context.outline import Alignment, Traced, TracePoint
 from foldline.formats import steps
 from foldline.formats.items import Item, Kind
 from foldline.state.conversations import ConversationState, new_id
 from foldline.state.request import Request
 from foldline.store import Store, continuity
 from foldline.store.async_store import AsyncStore
-from foldline.store.records import Conversation, Trail
+from foldline.store.records import Conversation, HistoryHashes
 
 _PROOF_LENGTH = 16  # random characters, over all the ids that a history shows
 _MOST_PROOFS, _LOOK_BACK = 256, 2_000
@@ -90,7 +90,7 @@ async def trace_ahead(request: Request) -> None:
         state.traced = await asyncio.to_thread(_trace, request, state)
 
 
-def trail(request: Request, output: Sequence[Item]) -> Trail:
+def history_hashes(request: Request, output: Sequence[Item]) -> HistoryHashes:
     """What an answered request leaves for a later one to be recognised by."""
     state, history = request.conversation, request.history
     traced = state.traced
@@ -100,7 +100,7 @@ def trail(request: Request, output: Sequence[Item]) -> Trail:
     state.place, state.traced = traced.settled, None
     # Clients drop the ids of messages, and never those of calls.
     at, name = max(outline.random_ids(output), key=lambda found: bool(output[found[0]].call_id), default=(0, ""))
-    return Trail(
+    return HistoryHashes(
         new_id(),
         **request.owner,
         at=time.time(),
@@ -117,7 +117,7 @@ def _trace(request: Request, state: ConversationState) -> Traced:
     history, place, name = request.history, state.place, state.record.id
     if place and place.conversation == name and (position := history.position(place.digest, place.position)):
         return outline.trace(history, place._replace(position=position))
-    return outline.trace(history, Place(name, 0, history.seed, request.outline_key))
+    return outline.trace(history, TracePoint(name, 0, history.seed, request.outline_key))
 
 
 def _proof(key: bytes, item: Item, name: str) -> bytes:

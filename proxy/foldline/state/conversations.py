@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from foldline.context.counting import ReportedUsage
 from foldline.context.hidden_calls import HiddenCalls
 from foldline.context.history import History
-from foldline.context.outline import Place, Traced
+from foldline.context.outline import Traced, TracePoint
 from foldline.context.view import LoadedCheckpoint
 from foldline.formats import steps
 from foldline.formats.items import BULKY_BYTES, Item, Kind
@@ -49,7 +49,7 @@ class ConversationState:
     last_turn: Turn | None = None  # says what the upstream's cache would hold with no compaction
     prepared: tuple[str, bytes] | None = None  # the key of the job that is producing ahead of need
     archived: tuple[str, bytes] | None = None  # the last segment and the digest at its end
-    place: Place | None = None
+    place: TracePoint | None = None
     refused_fields: frozenset[str] = frozenset()  # optional ones of Foldline's that the upstream doesn't take
     stale_reasoning: tuple[bytes, int] | None = None  # the digest and position up to which the upstream refuses it
     answer_id: str = ""  # of the latest answer that the upstream stored

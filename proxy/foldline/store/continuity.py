@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from foldline.store.database import RowSource, check_key, conditions
-from foldline.store.records import Conversation, Link, Trail
-from foldline.store.tables import CONVERSATIONS, LINKS, TRAILS
+from foldline.store.records import Conversation, HistoryHashes, Link
+from foldline.store.tables import CONVERSATIONS, HISTORY_HASHES, LINKS
 
 _MOST_ALIKE = 4
 
@@ -12,24 +12,26 @@ _MOST_ALIKE = 4
 def with_outline(reader: RowSource, account: str, keys: Sequence[bytes]) -> list[str]:
     """The account's latest conversations among those that had the earliest of `keys` that any had."""
     for among, values in conditions(reader, "outline", keys):
-        found = reader.rows(f"SELECT DISTINCT outline FROM trails WHERE {among} AND account = ?", *values, account)
+        select = f"SELECT DISTINCT outline FROM history_hashes WHERE {among} AND account = ?"
+        found = reader.rows(select, *values, account)
         if key := next(filter({key for (key,) in found}.__contains__, keys), None):
             latest = "WHERE outline = ? AND account = ? GROUP BY conversation ORDER BY MAX(at) DESC LIMIT ?"
-            return [id for (id,) in reader.rows(f"SELECT conversation FROM trails {latest}", key, account, _MOST_ALIKE)]
+            rows = reader.rows(f"SELECT conversation FROM history_hashes {latest}", key, account, _MOST_ALIKE)
+            return [id for (id,) in rows]
     return []
 
 
-def issuing(reader: RowSource, proofs: Iterable[bytes]) -> list[Trail]:
-    """The trails, of any account, of the answers that held these ids. Latest first."""
+def issuing(reader: RowSource, proofs: Iterable[bytes]) -> list[HistoryHashes]:
+    """The records, of any account, of the answers that held these ids. Latest first."""
     batches = conditions(reader, "proof", proofs)
-    found = [trail for among, values in batches for trail in TRAILS.select(reader, among, *values)]
-    return sorted(found, key=lambda trail: -trail.at)
+    found = [row for among, values in batches for row in HISTORY_HASHES.select(reader, among, *values)]
+    return sorted(found, key=lambda row: -row.at)
 
 
 def marks(reader: RowSource, conversation: str) -> list[bytes]:
-    trails = TRAILS.select(reader, "conversation = ? ORDER BY at", conversation)
+    rows = HISTORY_HASHES.select(reader, "conversation = ? ORDER BY at", conversation)
     check_key(reader)  # marks have no checksum to show that they were encrypted meanwhile
-    return [trail.marks for trail in trails]
+    return [row.marks for row in rows]
 
 
 def of_session(reader: RowSource, session: str) -> Conversation | None:
@@ -41,7 +43,7 @@ def of_session(reader: RowSource, session: str) -> Conversation | None:
 def ending(reader: RowSource, conversation: str) -> tuple[list[int], bool]:
     """The sizes of its two largest requests, and whether its last answer called a tool."""
     turns = "SELECT input_tokens FROM turns WHERE conversation = ? AND purpose = 'turn' ORDER BY 1 DESC LIMIT 2"
-    last = TRAILS.first(reader, "conversation = ? ORDER BY at DESC", conversation)
+    last = HISTORY_HASHES.first(reader, "conversation = ? ORDER BY at DESC", conversation)
     return [size for (size,) in reader.rows(turns, conversation)], bool(last and last.has_call)
 
 

@@ -72,7 +72,7 @@ def forget_account(database: Database, account: str, *, usage: bool = False) -> 
         return _forget_lineage(transaction, account, root)
 
     yield from _in_batches(database, erase_lineage, "SELECT root FROM conversations WHERE account = ? LIMIT ?", account)
-    carried_on = "SELECT DISTINCT account, root FROM trails WHERE sender <> '' AND sender = ?"
+    carried_on = "SELECT DISTINCT account, root FROM history_hashes WHERE sender <> '' AND sender = ?"
     for first, root in database.rows(carried_on, account):
         with database.transaction() as transaction:
             tombstones.lock_for_erasing(transaction, first)

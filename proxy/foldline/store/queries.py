@@ -142,7 +142,7 @@ def accounts_starting(reader: RowSource, prefix: str) -> list[str]:
     if not prefix:
         return []
     senders = reader.rows(
-        f"SELECT sender FROM trails WHERE sender <> '' AND {_PREFIX.format('sender')}", *_span(prefix)
+        f"SELECT sender FROM history_hashes WHERE sender <> '' AND {_PREFIX.format('sender')}", *_span(prefix)
     )
     return sorted({*_accounts(reader, _PREFIX.format("account"), *_span(prefix)), *(each for (each,) in senders)})
 

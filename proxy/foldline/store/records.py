@@ -75,7 +75,7 @@ class Conversation:
 
 
 @dataclass(slots=True)
-class Trail:
+class HistoryHashes:
     """What an answered request leaves for its history to be recognised by. It holds hashes, never content."""
 
     id: str
@@ -276,5 +276,15 @@ class OperatorCommand:
 
 
 Record = (
-    Conversation | Turn | Trail | Checkpoint | Event | Segment | Link | OutputItem | Splice | Draft | OperatorCommand
+    Conversation
+    | Turn
+    | HistoryHashes
+    | Checkpoint
+    | Event
+    | Segment
+    | Link
+    | OutputItem
+    | Splice
+    | Draft
+    | OperatorCommand
 )

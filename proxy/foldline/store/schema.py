@@ -137,13 +137,13 @@ UPDATE conversations
 ]
 
 _CONTINUITY = """
-CREATE TABLE trails (
+CREATE TABLE history_hashes (
     id TEXT PRIMARY KEY, conversation TEXT, root TEXT, account TEXT, at DOUBLE PRECISION, outline BLOB, proof BLOB,
     sender TEXT, has_call BOOLEAN, marks BLOB);
-CREATE INDEX trails_by_conversation ON trails (conversation, at);
-CREATE INDEX trails_by_outline ON trails (outline, account);
-CREATE INDEX trails_by_proof ON trails (proof);
-CREATE INDEX trails_by_sender ON trails (sender) WHERE sender <> '';
+CREATE INDEX history_hashes_by_conversation ON history_hashes (conversation, at);
+CREATE INDEX history_hashes_by_outline ON history_hashes (outline, account);
+CREATE INDEX history_hashes_by_proof ON history_hashes (proof);
+CREATE INDEX history_hashes_by_sender ON history_hashes (sender) WHERE sender <> '';
 
 ALTER TABLE conversations ADD COLUMN realm TEXT DEFAULT '';
 ALTER TABLE conversations ADD COLUMN session TEXT DEFAULT '';

@@ -132,7 +132,8 @@ class RecordTable(Generic[R]):
 
 CONVERSATIONS = RecordTable(records.Conversation, "conversations", private=("label",))
 TURNS = RecordTable(records.Turn, "turns")
-TRAILS = RecordTable(records.Trail, "trails", private=("marks",))  # a short item could be guessed from its hash
+# Marks are private because a short item could be guessed from its hash.
+HISTORY_HASHES = RecordTable(records.HistoryHashes, "history_hashes", private=("marks",))
 CHECKPOINTS = RecordTable(records.Checkpoint, "checkpoints", blobs=("replacement", "summary", "memory", "turn_context"))
 EVENTS = RecordTable(records.Event, "events")
 SEGMENTS = RecordTable(records.Segment, "segments", blobs=("items",))
@@ -147,7 +148,8 @@ ORDERS = RecordTable(records.OperatorCommand, "orders")
 
 # Every table whose rows belong to a conversation.
 OWNED: tuple[RecordTable[Any], ...] = (
-    TURNS, TRAILS, CHECKPOINTS, EVENTS, SEGMENTS, LINKS, OUTPUT_ITEMS, UPSTREAM_CONVERSATIONS, SPLICES, DRAFTS, ORDERS,
+    TURNS, HISTORY_HASHES, CHECKPOINTS, EVENTS, SEGMENTS, LINKS, OUTPUT_ITEMS, UPSTREAM_CONVERSATIONS, SPLICES, DRAFTS,
+    ORDERS,
 )  # fmt: skip
 _TABLE_OF: dict[type, RecordTable[Any]] = {table.record: table for table in (CONVERSATIONS, *OWNED)}
 
