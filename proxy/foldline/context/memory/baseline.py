@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from foldline.codec import tokens
 from foldline.context.memory import documents
 from foldline.context.memory.failures import is_stale
-from foldline.context.memory.folders import spelled
+from foldline.context.memory.folders import relative, spelled
 from foldline.context.memory.state import Failure, State, one_line
 
 _DONE = ("completed", "done", "cancelled", "deleted")
@@ -66,7 +66,10 @@ def _sections(state: State, visible: str, shown: Set[str]) -> list[Section]:
     codes = bool(state.changed or state.commands)  # otherwise, actions and lookups are the work
     stale = [failure for failure in state.failures.values() if is_stale(failure, state.clock)]
     errors = [_failure(failure, failure.lines) for failure in state.failures.values() if failure not in stale]
-    changed = [f"- {spelled(state, path)}" + f" ({how})" * (how != "edited") for path, how in state.changed.items()]
+    changed = [
+        f"- {(relative if path in shown else spelled)(state, path)}" + f" ({how})" * (how != "edited")
+        for path, how in state.changed.items()
+    ]
     read = [f"- {spelled(state, path)}" for path in state.read if path not in state.changed and path not in shown]
     actions = [f"- {action}" + f" ({times} times)" * (times > 1) for action, times in state.actions.items()]
     said = " ".join(visible.split())

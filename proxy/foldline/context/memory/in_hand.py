@@ -3,6 +3,7 @@
 Only the newest exchanges are replayed. Any such suffix gives a true picture, since it starts from knowing nothing.
 """
 
+import math
 import posixpath
 import re
 from collections import defaultdict
@@ -19,13 +20,17 @@ _CHARACTERS_A_TOKEN = 60  # of files, replayed for each token of the budget
 _MOST_EXCHANGES = 300
 _LONGEST_LINE = 1_000
 _BLOCK, _LONGEST_BLOCK = 6, 24  # lines
-_WRITTEN, _CREATED, _NEAR_EDIT = 6.0, 1.5, 1.5
+# A line's worth is its weight times its recency. The weights were fitted to the lines that recorded agents edited next.
+_WRITTEN, _CREATED, _NEAR_EDIT = 6.0, 1.5, 1.5  # beside 1 for a line of a short read
 _NEAR = 12  # lines
 _FOCUSED = 60  # lines: a longer read says less about each of them
 _AGE_POWER, _AGE_START = 0.6, 8
-_FILE_POWER, _LENGTH_POWER, _REPEAT = 0.5, 0.5, 0.25
-_MENTIONED, _FILE_MENTIONED = 2.0, 0.5
+_SEEN_AGAIN = 0.25  # the share of its worth that a line keeps on top
+_MENTIONED, _FILE_MENTIONED = 3.0, 1.5  # in the latest messages
+_OUTLINE, _PROSE, _TESTS = 2.5, 3.0, 0.7
+_TOP = 25  # lines: where the imports are
 _MOST_MESSAGES, _LONGEST_MESSAGE = 6, 20_000
+_DECLARATION = re.compile(r"(?:export |pub )?(?:type|interface|struct|class|enum|import|from \S{1,200} import)\b")
 _FILE_NAME = re.compile(r"(?<![\w./@~-])[\w./@~-]{3,300}+")
 _WORD = re.compile(r"\w{6,80}")
 _PIECE_TOKENS = 6
@@ -73,32 +78,41 @@ class FilesInHand:
         if isinstance(event, Seen):
             self._files[path].see(event)
             lines = event.lines
-            weight = _CREATED if event.written else min(_FOCUSED / max(len(lines), 1), 1) ** _LENGTH_POWER
+            weight = _CREATED if event.written else min(_FOCUSED / max(len(lines), 1), 1) ** 0.5
         else:
             self._files[path].replace(event)
             lines, weight = self._files[path].lines_with(event.new), _WRITTEN
             self._written[path] |= dict.fromkeys(filter(is_telling, map(key, lines)), recency)
         worth, self._last_use[path] = self._worth[path], recency
         for line in set(map(key, lines)):
-            worth[line] = max(worth.get(line, 0), weight * recency) + worth.get(line, 0) * _REPEAT
+            worth[line] = max(worth.get(line, 0), weight * recency) + worth.get(line, 0) * _SEEN_AGAIN
             if is_visible:
                 self._visible[path].add(line)
 
     def _all_blocks(self) -> Iterator[Block]:
         for path, file in self._files.items():
             worth, visible, written = self._worth[path], self._visible[path], self._written[path]
-            factor = self._last_use[path] ** _FILE_POWER
-            factor *= 1 + _FILE_MENTIONED * (posixpath.basename(path) in self._talk)
+            factor = self._file_factor(path)
             for piece in file.pieces:
                 keys = list(map(key, piece.lines))
                 edits = [written.get(line, 0) for line in keys]
                 for first, end in _spans(piece.lines):
                     near = _NEAR_EDIT * max(edits[max(first - _NEAR, 0) : end + _NEAR])
                     lines = [line for line in keys[first:end] if is_telling(line)] or keys[first:end]
-                    total = sum(max(worth.get(line, 0), near) for line in lines if line not in visible)
-                    if total:
-                        total *= 1 + _MENTIONED * (not self._mentioned.isdisjoint(_WORD.findall(" ".join(lines))))
-                        yield Block(path, piece, first, end, factor * total / len(lines))
+                    if total := sum(max(worth.get(line, 0), near) for line in lines if line not in visible):
+                        is_top = piece.start is not None and piece.start + first < _TOP
+                        mean = total / len(lines)
+                        yield Block(path, piece, first, end, mean * factor * self._block_factor(lines, is_top=is_top))
+
+    def _file_factor(self, path: str) -> float:
+        kind = _PROSE if path.endswith((".md", ".rst")) else _TESTS if "test" in posixpath.basename(path) else 1
+        return (
+            kind * math.sqrt(self._last_use[path]) * (_FILE_MENTIONED if posixpath.basename(path) in self._talk else 1)
+        )
+
+    def _block_factor(self, lines: list[str], *, is_top: bool) -> float:
+        is_mentioned = not self._mentioned.isdisjoint(_WORD.findall(" ".join(lines)))
+        return (_OUTLINE if is_top or any(map(_DECLARATION.match, lines)) else 1) * (_MENTIONED if is_mentioned else 1)
 
     def render(self, budget: int, spell: Callable[[str], str]) -> tuple[str, set[str]]:
         """The text, within `budget`, and the paths in it."""

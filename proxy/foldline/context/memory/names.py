@@ -27,7 +27,7 @@ _SPECIFIC = re.compile(
 _NOISE = re.compile(r"[\d.]+[a-zµ]{1,2}|\d+-\d+-\d+T.*|\d+(?:,\d*)?p")
 _MAY_BE_PROSE = re.compile(r"[A-Za-z][a-z]*(?:[-/][A-Za-z][a-z]*)+|[A-Z]+-[a-z-]+")  # and/or, one-shot
 _STRAY_START = re.compile(r"^(?:-(?!-[a-z])|\.+(?=[A-Z])|(?:\.{3})+|//)+")
-_DIFF_SIDES = re.compile(r"--- a/|\+\+\+ b/|diff --git a/(?:\S{1,200} b/)?")
+_DIFF_SIDES = re.compile(r"--- a/|\+\+\+ b/|diff --git a/(?:\S{1,200} b/)?|index \w{7,40}\.\.\w{7,40}(?: \d{6})?")
 _HAS_UNSPACED = re.compile(f"[{UNSPACED}]")
 _UNSPACED_NAME = re.compile(
     rf".*[{UNSPACED}](?:[\w./-]{{0,80}}\.[A-Za-z][A-Za-z\d]{{0,4}}(?![A-Za-z\d])|[_-][A-Za-z\d_-]+|_\w+)"
@@ -52,7 +52,14 @@ _MOST_PER_TEXT, _MOST_VALUES = 800, 5_000
 _WRITTEN, _SAID, _SEEN, _DEFINED, _DOUBTFUL = 4.0, 2.0, 1.0, 2.0, 0.6
 _HALF_LIFE = 100
 _AGE_POWER = 0.5
-_OWN, _QUALIFIED, _FOREIGN = 2.0, 1.0, 0.4
+_OWN, _FOREIGN = 2.0, 0.4
+_LOCAL_NAME = 2  # characters
+# Of Go, JavaScript and Python.
+_STANDARD_MODULES = frozenset(
+    {"atomic", "bufio", "bytes", "context", "errors", "filepath", "fmt", "http", "httptest", "io", "ioutil", "reflect"}
+    | {"regexp", "slices", "sort", "strconv", "strings", "sync", "testing", "Array", "Date", "JSON", "Math", "Object"}
+    | {"Promise", "console", "fs", "path", "asyncio", "datetime", "json", "os", "re", "sys", "time", "typing"}
+)
 _ENTRY_COST = 200  # characters
 
 
@@ -115,7 +122,9 @@ class Names:
         if _MEMBER.fullmatch(name) and not _FILE_NAME.fullmatch(name) and not entry.certain:
             member = name.rpartition(".")[2]
             is_own = member in self._fields or (member in self.scores and _is_specific(member))
-            return _QUALIFIED * is_own
+            receiver = name.lstrip(".").partition(".")[0]
+            is_telling = receiver not in _STANDARD_MODULES and (entry.used or len(receiver) > _LOCAL_NAME)
+            return float(is_own and is_telling)
         if entry.defined or entry.certain:
             return _OWN
         return 1 if entry.used or not name.isidentifier() else _FOREIGN
