@@ -34,6 +34,8 @@ def shown(*steps, budget=2_000, **more):
         read(),
         tool("read", {"path": "app.py"}, BODY),
         tool("read", {"filePath": "app.py"}, "<content>\n" + "\n".join(f"{n}: {x}" for n, x in enumerate(LINES, 1))),
+        tool("read", {"path": "app.py"}, "\n".join(f"{n:4}  {x}" for n, x in enumerate(LINES, 1))),
+        tool("read", {"path": "app.py"}, "\n".join(f"{n} | {x}" for n, x in enumerate(LINES, 1))),
         tool("write", {"path": "app.py", "content": BODY}, "Wrote it."),
         run("sed -n '1,220p' app.py", BODY + "\n"),
         run("cat app.py", BODY, None),
@@ -93,6 +95,12 @@ def test_what_changed_nothing_leaves_the_file_as_it_was(step):
 def test_a_change_that_cannot_be_followed_takes_the_file_away(step):
     assert "compute" in shown(read("src/app.py"))
     assert "compute" not in shown(read("src/app.py"), step)
+
+
+def test_replaced_lines_go_even_where_a_tool_marked_each_line_its_own_way():
+    marked = tool("read", {"path": "app.py"}, "\n".join(f"L{n}#ab {line}" for n, line in enumerate(LINES)))
+    text = shown(marked, replace("\n".join(LINES[5:9]), "changed = True"))
+    assert "changed = True" in text and [line for line in LINES if line not in text] == LINES[5:9]
 
 
 def test_an_edit_in_the_recent_steps_counts_too():

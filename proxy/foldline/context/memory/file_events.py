@@ -41,6 +41,7 @@ class Unknown(NamedTuple):
 Event = Seen | Replaced | Unknown
 
 _NUMBERED = re.compile(r" *(\d{1,7})(?:→|\t|: | \| ?|\||:$|$)(.*)")
+_NUMBERED_BY_SPACES = re.compile(r" *(\d{1,7})(?:  | ?$)(.*)"), re.compile(r" *(\d{1,7})(?: (?!\|)|$)(.*)")
 _NOTICE = re.compile(
     r"\n{0,2}(?:<system-reminder>.*"
     r"|\n(?:\.\.\. )?[(\[](?:\d+ more lines|Showing lines|End of file|File has more)[^\n]{0,200}+\s{0,9})\Z",
@@ -110,8 +111,10 @@ def _numbered(path: str, text: str, first: int | None) -> list[Event]:
     """Nothing unless the lines are counted up from about `first`. A few lines around them may be the tool's own."""
     runs: list[Seen] = []
     lines = text.split("\n")
+    spaced = (each for each in _NUMBERED_BY_SPACES if all(map(each.fullmatch, filter(None, lines))))
+    numbering = next(spaced, _NUMBERED)
     for line in lines:
-        if (match := _NUMBERED.fullmatch(line)) and not _TRUNCATION.search(line):
+        if (match := numbering.fullmatch(line)) and not _TRUNCATION.search(line):
             if not runs or int(match[1]) != (runs[-1].start or 0) + len(runs[-1].lines):
                 runs.append(Seen(path, [], int(match[1])))
             runs[-1].lines.append(match[2])

@@ -105,9 +105,11 @@ class KnownFile:
         removed = quoted - set(map(key, new))
         # An edit's first and last lines may be parts of lines.
         ends = [key(line) for line in (old[0], old[-1]) if not edit.by_lines and key(line) in removed]
+        # A read tool may have put something of its own before each line.
+        telling = tuple(filter(is_telling, quoted))
 
         def is_gone(line: str) -> bool:
-            return (line in quoted and is_telling(line)) or any(end in line for end in ends if is_telling(end))
+            return line.endswith(telling) or any(end in line for end in ends if is_telling(end))
 
         pieces = []
         for piece in self.pieces:
