@@ -147,6 +147,10 @@ async def test_a_new_token_buys_no_new_quota(start, upstream, transport, quota):
     assert reply.status == 429
     assert sum(call.tokens for call in upstream.turns[:-1]) < 8_000
 
+    client.key = "sk-never-accepted"
+    refused = await client.step(200, check=False)
+    assert not refused.ok and "8,000" not in refused.error["message"], "a stranger gets no figures"
+
 
 @pytest.mark.parametrize("which", [0, 1], ids=["first", "later"])
 async def test_forgetting_either_account_erases_the_conversation(start, upstream, which):

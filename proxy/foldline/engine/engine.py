@@ -104,9 +104,8 @@ class Engine:
         prompt = entry.prompt = await self.checkpoints.prompt_for(
             request, threshold, is_counted=source.loaded.is_counted
         )
-        await self._quotas.check(
-            request.settings.quota, request.spender, request.conversation.record.root, request.caller
-        )
+        quota, root = request.settings.quota, request.conversation.record.root
+        await self._quotas.check(quota, request.spender, root, request.caller, is_on_trial=request.is_on_trial)
         if source.compact_for_client:
             entry.status = await source.compact_for_client(prompt.exact(), sink)
             return

@@ -38,12 +38,15 @@ class Quotas:
         self._store = store
         self._last_read: LRUCache[object, Spent] = LRUCache(65_536)
 
-    async def check(self, quota: Quota, identity: Identity, root: str | None, caller: Caller) -> None:
+    async def check(
+        self, quota: Quota, identity: Identity, root: str | None, caller: Caller, *, is_on_trial: bool = False
+    ) -> None:
+        """A credential on trial has only claimed the conversation, so it isn't told what its owner has spent."""
         if not (reason := await self.spent(quota, identity, root)):
             return
         if caller.seen.get("user-agent", "").lower().startswith(_RETRY_EVERY_429):
             raise ApiError(402, "insufficient_quota", _FIGURES.sub("the quota", reason))
-        raise ApiError(429, "insufficient_quota", reason)
+        raise ApiError(429, "insufficient_quota", _FIGURES.sub("the quota", reason) if is_on_trial else reason)
 
     async def spent(self, quota: Quota, identity: Identity, root: str | None) -> str:
         """Says which quota is spent, if any is. `root` names the conversation's lineage."""
