@@ -146,6 +146,7 @@ async def test_the_table_names_each_file_and_adds_them_up(long_transcript):
     rows = [line.split() for line in finished.stdout.splitlines() if line.strip().startswith("economy")]
     first, second, total = (int(row[2]) for row in rows if any("$" in cell for cell in row))
     assert first == second == total / 2 > 0
+    assert all("$" in row[-1] for row in rows[::2]), "no saving is claimed against requests that overflow"
 
 
 @pytest.mark.parametrize(("name", "words"), [("missing.json", "No such file"), ("notes.txt", "is not valid JSON")])

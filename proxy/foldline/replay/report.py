@@ -103,7 +103,8 @@ def _print_bills(bills: list[Bill]) -> None:
     unproxied = bills[0].cost
 
     def row(bill: Bill) -> list[str]:
-        cost, is_comparable = bill.cost, bill.policy and not bill.failed  # a failed step costs nothing
+        # Nothing is saved against a request that couldn't have been sent, or by one that failed.
+        cost, is_comparable = bill.cost, bill.policy and not (bill.failed or bills[0].failed)
         return [
             bill.policy or "no proxy",
             *map(amount, (bill.failed, bill.compactions, bill.peak_tokens, bill.input_tokens)),

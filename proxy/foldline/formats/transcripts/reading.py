@@ -122,7 +122,7 @@ def _early_rollout(records: list[Json]) -> Transcript:
 
 def _claude_code(records: list[Json]) -> Transcript:
     """A subagent's lines count only in a file that has no others."""
-    spoken = [record for record in records if record.get("type") in ("user", "assistant")]
+    spoken = [record for record in records if "role" in as_object(record.get("message"))]
     spoken = [record for record in spoken if not record.get("isSidechain")] or spoken
     once = {record.get("uuid") or at: record for at, record in enumerate(spoken)}  # a resumed session repeats lines
     said = [as_object(record.get("message")) for record in once.values() if not record.get("isCompactSummary")]
