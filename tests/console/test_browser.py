@@ -32,9 +32,7 @@ async def page():
         await browser.close()
 
 
-@pytest.fixture(
-    params=["sqlite", pytest.param("postgres behind nginx", marks=pytest.mark.opt_in("FOLDLINE_TEST_NGINX"))]
-)
+@pytest.fixture(params=["sqlite", "postgres behind nginx"])
 async def site(request, proxy, stack, tmp_path):
     """A proxy, and the origin at which a browser reaches it."""
     if request.param == "sqlite":
