@@ -131,6 +131,8 @@ class Fallback:
         steps = view.between(view.cursor, fold)
         if candidate.producer.is_opaque:  # what it makes can't be redacted afterwards
             steps = await asyncio.to_thread(request.redact.items, steps)
+        # A long history that is seen for the first time has only been sampled.
+        size = await asyncio.to_thread(total_tokens, steps) if candidate.producer.calls_model else 0
         layout = ReplacementInput(
             view, self._limits.budget(prompt), request.settings, request.redact, prompt.can_recall, index=True
         )
@@ -149,7 +151,7 @@ class Fallback:
             prompt=request.settings.summary_prompt,
             what_stays=stays,
             summary_tokens=summary_tokens,
-            most_calls=self._most_calls(prompt, total_tokens(steps) > limit) if candidate.producer is SUMMARY else 1,
+            most_calls=self._most_calls(prompt, size > limit) if candidate.producer is SUMMARY else 1,
         )
 
     def _most_calls(self, prompt: Prompt, is_oversize: bool) -> int:

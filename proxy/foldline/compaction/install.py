@@ -8,7 +8,7 @@ from foldline.codec import jsonio
 from foldline.compaction.archive import archive
 from foldline.compaction.hooks.verdicts import Hooks
 from foldline.compaction.jobs import JobResult
-from foldline.context import replacement, sizes
+from foldline.context import replacement, sampling, sizes
 from foldline.context.decision import Decision, phase
 from foldline.context.folded_state import FoldedState
 from foldline.context.history import digest
@@ -109,7 +109,7 @@ def _build(
         fold=history.digest_at(built.folded.position),
         folded_items=built.folded.position,
         replaced_tokens=(earlier.replaced_tokens if earlier else 0)
-        + total_tokens(history.items[view.cursor : built.cursor]),
+        + sampling.likely_tokens(history.items[view.cursor : built.cursor]),
         replacement=encoded,
         summary=built.folded.notes.dump(),
         memory=built.folded.memory.dump(),

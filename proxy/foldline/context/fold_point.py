@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from foldline.context import sizes, user_messages
+from foldline.context import sampling, sizes, user_messages
 from foldline.context.budgets import AIM, Needs, TokenBudget
 from foldline.context.decision import Decision, Need, phase
 from foldline.context.view import View
@@ -40,7 +40,7 @@ def under_pressure(view: View, space: TokenBudget, growth: int, *, urgent: bool,
     recent = space.budget("recent_steps")
     found = _keeping(view, space, max(recent - int(growth * _OVERSHOOT), 0), newest=not growth)
     folded = view.history.items[view.fold : found.best]
-    if urgent and max(total_tokens(folded) / max(space.usable, 1), sizes.fill(folded, space.size)) < _SLIVER:
+    if urgent and max(sampling.likely_tokens(folded) / max(space.usable, 1), sizes.fill(folded, space.size)) < _SLIVER:
         return FoldPoints(view.fold, [])  # the trouble is in the newest step
     return found
 

@@ -68,7 +68,7 @@ class Checkpoints:
         request, view, turn = prompt.request, prompt.view, prompt.request.conversation.stored_turn
         if (
             turn
-            and not turn.shadow
+            and not (turn.shadow or prompt.is_sampled)
             and turn.checkpoint == view.checkpoint_id
             and (at := request.history.position(turn.digest))
         ):

@@ -21,7 +21,7 @@ from foldline.upstream import pricing
 from foldline.upstream.caller import Caller
 from foldline.upstream.windows import StatedWindows, compaction_family
 
-_HEAVY_BYTES = 160_000  # more than this is parsed in a thread
+_HEAVY_BYTES = 160_000  # more than this is parsed or counted in a thread
 
 
 class Resolver:
@@ -65,6 +65,8 @@ class Resolver:
         identity = self.identify(caller)
         account = identity.account
         body, extends = await self._read(incoming, History(account, incoming.format))
+        if not (extends and extends.envelope is body.envelope) and body.envelope.uncounted_bytes > _HEAVY_BYTES:
+            await asyncio.to_thread(lambda: body.envelope.tokens)  # the count is kept, for all that asks on the loop
         model, cap = body.envelope.model, body.envelope.output_cap
         resolved = self.settings_for(caller, account, model)
         source = await incoming.open_source(body, account, resolved.settings)

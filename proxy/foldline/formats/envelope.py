@@ -90,6 +90,12 @@ class Envelope(ABC):
         size = _REQUEST_OVERHEAD + sum(map(self._field_tokens, self.read_fields))
         return size + (_TOOLS_OVERHEAD + self._field_tokens("tools") if self.values.get("tools") else 0)
 
+    @property
+    def uncounted_bytes(self) -> int:
+        """How much `tokens` has yet to count."""
+        names = [name for name in (*self.read_fields, "tools") if self.values.get(name)]
+        return sum(len(self.encoded[name]) for name in names if self._field_key(name) not in _field_sizes)
+
     def inline_history(self) -> list[Item]:
         """The items of a history that is no array."""
         return []
@@ -145,12 +151,14 @@ class Envelope(ABC):
     def _field_tokens(self, name: str) -> int:
         if not self.values.get(name):
             return 0
-        key = hash((self.history_key, self.encoded[name]))
-        if (size := _field_sizes.get(key)) is None:
+        if (size := _field_sizes.get(key := self._field_key(name))) is None:
             if len(_field_sizes) > 4096:
                 _field_sizes.clear()
             size = _field_sizes[key] = tokens.count(self._field_text(name))
         return size
+
+    def _field_key(self, name: str) -> int:
+        return hash((self.history_key, self.encoded[name]))
 
     def _field_text(self, name: str) -> str:
         """What the model reads of a field."""

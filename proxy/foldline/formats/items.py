@@ -360,6 +360,10 @@ def total_tokens(items: Iterable[Item]) -> int:
     return sum([item._tokens if item._tokens >= 0 else item.tokens for item in items])
 
 
+def all_counted(items: Iterable[Item]) -> bool:
+    return not [item for item in items if item._tokens < 0]
+
+
 def most_tokens(items: Iterable[Item]) -> int:
     """A bound that costs no counting: no token is shorter than a byte. Only media can cost more than their bytes."""
     return sum([item._tokens if item._tokens >= 0 else _bound(item) for item in items])

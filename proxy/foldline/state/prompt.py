@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
-from foldline.context import recall, rules, sizes
+from foldline.context import recall, rules, sampling, sizes
 from foldline.context.sizes import NO_LIMIT, Size
 from foldline.context.view import View
 from foldline.formats.envelope import Changes
-from foldline.formats.items import Item, Kind, image_surplus, most_tokens, total_tokens
+from foldline.formats.items import Item, Kind, all_counted, image_surplus, most_tokens, total_tokens
 from foldline.state.request import Request
 from foldline.store.records import Record
+
+_FAR_PAST = 2  # times the window
 
 
 class Ceiling(NamedTuple):
@@ -43,6 +45,7 @@ class Prompt:
     offers_recall: bool = field(init=False)
     fixed: int = field(init=False)  # tokens that no compaction can shrink
     estimate: int = field(init=False)  # of all that is sent, by Foldline's own count
+    is_sampled: bool = field(init=False)  # far too large to send, so `estimate` may be some percent out
 
     def __post_init__(self) -> None:
         envelope, items = self.request.envelope, [*self.view.past_preamble(), *self.earlier_rounds]
@@ -53,9 +56,23 @@ class Prompt:
         object.__setattr__(
             self, "fixed", envelope.tokens + total_tokens(self.view.history.preamble) + rules.tokens_of(self.rules)
         )
-        size = most_tokens(items) if self.is_rough else total_tokens(items)
+        sampled = 0 if self.is_rough else self._sampled(items)
+        object.__setattr__(self, "is_sampled", bool(sampled))
+        size = sampled or (most_tokens(items) if self.is_rough else total_tokens(items))
         size -= image_surplus(items) if envelope.scales_images else 0
         object.__setattr__(self, "estimate", self.fixed + self.recall_tokens + size)
+
+    def _sampled(self, items: list[Item]) -> int:
+        """Their likely size, where that is so far past the window that no error could matter. Otherwise 0."""
+        far = _FAR_PAST * min((window.tokens for window in self.request.windows), default=0)
+        if (
+            far
+            and self.request.can_compact
+            and not all_counted(items)
+            and (likely := sampling.likely_tokens(items)) > far
+        ):
+            return likely
+        return 0
 
     @property
     def can_recall(self) -> bool:
