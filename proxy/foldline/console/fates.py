@@ -23,9 +23,9 @@ MEANINGS = {
 }
 
 _MESSAGES = (Kind.USER, Kind.ASSISTANT, Kind.INSTRUCTION)
-_CUT = re.compile(r"\s*\[… \d+ characters cut by Foldline[^\n]*? …\]\s*")
+_CUT = re.compile(r"(?:(?<!\s)\s++)?\[… \d+ characters cut by Foldline[^\n…]* …\]\s*")
 _OWN_OPENINGS = ("[Foldline", "[Earlier messages were left out.]", rules.HEADING)
-_SECTION = re.compile(r"<folded_(\w+)>.*?</folded_\1>", re.DOTALL)
+_SECTION = re.compile(r"<folded_(\w+)>(?:(?!<folded_).)*?</folded_\1>", re.DOTALL)
 _DISTINCTIVE = 80  # characters: a shorter text may turn up in a summary by chance
 _OPENING, _ENDING = 24, 12
 

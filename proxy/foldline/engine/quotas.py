@@ -14,7 +14,7 @@ from foldline.upstream.caller import Caller
 _POLICY = "your organisation's Foldline policy"
 # These stop at a 402. opencode also retries any error whose text holds a status such as 500, so they get no figures.
 _RETRY_EVERY_429 = ("opencode/", "qwencode/")
-_FIGURES = re.compile(r"[$\d]\S* (tokens )?of the quota of \S+")
+_FIGURES = re.compile(r"(?<!\S)[$\d]\S* (tokens )?of the quota of \S+")
 
 
 def refuse_denied(resolved: Resolved, model: str) -> None:

@@ -9,7 +9,12 @@ if TYPE_CHECKING:
 
 # Only its maker serves one of these, so the name is enough behind a gateway. An open model's price and window depend
 # on who runs it.
-_MAKERS = {"openai": r"gpt-\d|o\d", "anthropic": "claude-", "google": "gemini-", "x-ai": "grok-"}
+_MAKERS = {
+    "openai": re.compile(r"gpt-\d|o\d"),
+    "anthropic": re.compile("claude-"),
+    "google": re.compile("gemini-"),
+    "x-ai": re.compile("grok-"),
+}
 
 
 @lru_cache(1_024)
@@ -20,5 +25,5 @@ def listed_model(model: str, url: str = "") -> "ModelInfo | None":
     if host := next((each for each in providers if re.match(each.api_pattern, url)), None):
         return host.find_model(model, all_providers=providers)
     name = model.lower().rpartition("/")[2]
-    makers = (each for each in providers if each.id in _MAKERS and re.match(_MAKERS[each.id], name))
+    makers = (each for each in providers if each.id in _MAKERS and _MAKERS[each.id].match(name))
     return next((maker.find_model(name) for maker in makers), None)
