@@ -119,10 +119,13 @@ class Jobs:
     def clear(self) -> None:
         self._jobs.clear()
 
+    async def wait(self) -> None:
+        await asyncio.gather(*self._running, return_exceptions=True)
+
     async def close(self) -> None:
         for task in self._running:
             task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        await self.wait()
 
     async def _run(self, job: Job, prompt: Prompt, folds: FoldPoints) -> JobResult:
         """The memory is brought up to the fold while the producer runs."""

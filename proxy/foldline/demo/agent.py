@@ -15,6 +15,7 @@ from foldline.codec.jsonio import Json
 from foldline.console import terminal
 from foldline.demo.scripted_model import INSTRUCTIONS, USER_MESSAGES, ScriptedModel
 from foldline.demo.workspace import TOOLS, Workspace
+from foldline.engine.engine import Engine
 from foldline.policy import load_policy
 from foldline.replay.local_proxy import HistoryClient, client_of, proxy_for
 from foldline.server.process import until_stopped
@@ -71,7 +72,7 @@ async def _demo(ui: bool, store: str | None, show_checkpoint: bool) -> bool:
         alone = await _work(client, model)
     async with _simulator() as model, proxy_for(model, load_policy("default"), store) as proxy:
         async with client_of(proxy.url) as client:
-            proxied = await _work(client, model)
+            proxied = await _work(client, model, proxy.engine)
             _report(alone, proxied, await client.compactions(proxy))
         if show_checkpoint:
             terminal.say("\nThe last checkpoint, as the model got it:\n", style="bold")
@@ -83,7 +84,7 @@ async def _demo(ui: bool, store: str | None, show_checkpoint: bool) -> bool:
     return proxied.finished
 
 
-async def _work(client: HistoryClient, model: Simulator) -> _Run:
+async def _work(client: HistoryClient, model: Simulator, engine: Engine | None = None) -> _Run:
     """The agent: it sends its whole history at each step, and knows nothing of windows."""
     run, history = _Run(), list[Json]()
     for message in USER_MESSAGES:
@@ -98,6 +99,8 @@ async def _work(client: HistoryClient, model: Simulator) -> _Run:
                 return run
             history += response["output"]
             run.steps.append(_Step(_act(history, run.workspace), calls))
+            if engine:  # a real model's steps leave time for this; here it keeps the run the same on every machine
+                await engine.wait_for_summaries()
     return run
 
 

@@ -4,7 +4,6 @@ One move depends on what it is shown. It must quote a sentence that it read at t
 context alone: if the sentence has been folded away, it asks `foldline_recall`.
 """
 
-import asyncio
 import re
 from dataclasses import dataclass
 
@@ -18,7 +17,6 @@ USER_MESSAGES = (
     "Yes, fix the credit notes too. Then put the approved customer notice in the changelog, word for word.",
 )
 _NOTICE = re.compile(r'Customer notice: \\?"([^"\\]+)')
-_THINKING_SECONDS = 0.03  # time in which a summary can be prepared, as with a real model
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,6 @@ class ScriptedModel:
         self._made: dict[str, int] = {}  # each call's place in the script
 
     async def turn(self, call: SimulatedCall) -> Output:
-        await asyncio.sleep(_THINKING_SECONDS)
         move = _MOVES[self._next]
         if isinstance(move, str):
             self._next += 1

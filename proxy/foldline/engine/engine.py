@@ -157,6 +157,11 @@ class Engine:
         self._deferred.run()
         await self.store.commit()
 
+    async def wait_for_summaries(self) -> None:
+        """Returns once the compactions that answered requests began in the background are ready."""
+        self._deferred.run()
+        await self._jobs.wait()
+
     async def close(self) -> None:
         self._deferred.run()
         await self.maintenance.close()
