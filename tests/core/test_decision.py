@@ -6,7 +6,7 @@ from foldline.context.decision import Decision, Need, Pressure, Signals, decide,
 from foldline.policy import Settings
 from tests.core.notation import view_of
 
-PREPARE, COMPACT, NOW = Need.PREPARE, Need.COMPACT, Need.NOW
+PREPARE, COMPACT, NOW = Need.PREPARE, Need.WHEN_READY, Need.NOW
 
 
 def decided(tokens, limit=100_000, **given):

@@ -8,7 +8,7 @@ from foldline.formats import steps
 from foldline.formats.items import total_tokens
 from tests.core.notation import marked, room, view_of
 
-AUTO, URGENT = Decision("auto", "context_limit", Need.COMPACT), Decision("auto", "overflow")
+AUTO, URGENT = Decision("auto", "context_limit", Need.WHEN_READY), Decision("auto", "overflow")
 ASKED = Decision("manual", "user_requested")
 
 

@@ -92,9 +92,13 @@ class Compactor:
         job, is_wasteful = await self._job(prompt, decision)
         if not job:
             return prompt
-        await job.hooks_passed.wait()
-        can_wait = job.is_waiting_for_model and prompt.request.settings.prepares and decision.trigger == "auto"
-        if decision.need is Need.PREPARE or (decision.need is Need.COMPACT and can_wait and not job.task.done()):
+        await job.hook_wait_over.wait()
+        can_finish_in_background = (
+            job.is_waiting_for_model and prompt.request.settings.prepares and decision.trigger == "auto"
+        )
+        if decision.need is Need.PREPARE or (
+            decision.need is Need.WHEN_READY and can_finish_in_background and not job.task.done()
+        ):
             if job.task.done():
                 job.task.result()  # a hook may have stopped it
             prompt.request.conversation.prepared = job.recipe, job.fold

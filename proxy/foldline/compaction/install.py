@@ -91,7 +91,7 @@ def _build(
     else:
         folded = replace(result.folded, position=position)
     built = replacement.build(given, folded)
-    # What was squeezed for this request, or asked for by it, is not for a branch from before it.
+    # A checkpoint shrunk to fit this request, or asked for by it, is anchored here so earlier forks can't use it.
     needed = (
         history.lasting if built.squeezed or decision.trigger != "auto" or prompt.rejected_checkpoint else built.cursor
     )

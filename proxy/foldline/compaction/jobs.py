@@ -25,7 +25,7 @@ from foldline.state.prompt import Prompt
 from foldline.store.async_store import AsyncStore
 from foldline.store.records import Draft
 
-_REMEMBERS = 4_000  # stands in a recipe for "the memory is kept"; the drafts in released stores have this value
+_MEMORY_IS_ON = 4_000  # hashed into a job's key; released stores' drafts are found only with this value
 _LEASE_SECONDS, _RENEW_SECONDS, _POLL_SECONDS = 5, 1.5, 0.05
 _DRAFT_SECONDS = 86_400
 _JOB_BYTES = 2 << 20  # a full memory, as Python objects
@@ -51,7 +51,7 @@ class Job:
     producer: str  # as policy names it
     candidates: list[Candidate]
     is_waiting_for_model: bool
-    hooks_passed: asyncio.Event = field(default_factory=asyncio.Event)
+    hook_wait_over: asyncio.Event = field(default_factory=asyncio.Event)
     task: "asyncio.Task[JobResult]" = field(init=False)
 
     @property
@@ -73,7 +73,7 @@ def recipe_for(prompt: Prompt, producer: str, limit: int | None) -> str:
         request.compaction_family,
         settings.summary_model,
         settings.summary_prompt,
-        _REMEMBERS * settings.budgets.remembers,
+        _MEMORY_IS_ON * settings.budgets.remembers,
     ]
     if prompt.rejected_checkpoint or (limit and request.envelope.output_cap > limit):
         # What is made in too little room, or in place of an item that went bad, is not for other requests.
@@ -109,7 +109,7 @@ class Jobs:
 
     def _ended(self, job: Job, task: "asyncio.Task[JobResult]") -> None:
         self._running.discard(task)
-        job.hooks_passed.set()
+        job.hook_wait_over.set()
         if task.cancelled() or task.exception():
             self.drop(job)
 
@@ -141,7 +141,7 @@ class Jobs:
             else:
                 fold, output = folds.best, await self._produce(job, prompt, folds.best)
             job.is_waiting_for_model = False
-            job.hooks_passed.set()
+            job.hook_wait_over.set()
             pending = await (advancing if fold == folds.best else asyncio.to_thread(advance, fold))
         finally:
             advancing.cancel()
@@ -149,7 +149,7 @@ class Jobs:
 
     async def _produce(self, job: Job, prompt: Prompt, fold: int) -> ProducerOutput:
         keep = await self._hooks.ask(prompt, job.decision, job.producer)
-        job.hooks_passed.set()
+        job.hook_wait_over.set()
         return replace(await self._fallback.produce(prompt, fold, job.candidates), keep=keep)
 
     async def _shared(self, job: Job, prompt: Prompt, folds: FoldPoints) -> tuple[int, ProducerOutput]:
@@ -171,7 +171,7 @@ class Jobs:
                     draft = lease
             if (draft.owner, draft.fold) == (lease.owner, lease.fold):
                 return folds.best, await self._produce_under(lease, job, prompt, folds.best)
-            job.hooks_passed.set()
+            job.hook_wait_over.set()
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _produce_under(self, lease: Draft, job: Job, prompt: Prompt, fold: int) -> ProducerOutput:

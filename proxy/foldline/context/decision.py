@@ -21,8 +21,8 @@ class Need(Enum):
     """How soon a compaction is needed."""
 
     PREPARE = auto()  # start the producer now, for a later request
-    COMPACT = auto()  # install as soon as the producer is done
-    NOW = auto()  # wait for it
+    WHEN_READY = auto()  # install once the producer is done; this waits only if background work is off or it was asked
+    NOW = auto()  # the request waits for the producer
 
 
 class Pressure(NamedTuple):
@@ -120,7 +120,7 @@ def _need(pressure: Pressure, settings: Settings) -> Need | None:
         return Need.NOW
     compact_at, reason = threshold(pressure, settings)
     if pressure.tokens >= compact_at:
-        return Need.COMPACT
+        return Need.WHEN_READY
     start = pressure.last_size if reason == "growth" else 0
     is_near = pressure.tokens >= start + (compact_at - start) * _PREPARE_AT
     return Need.PREPARE if is_near and settings.prepares and settings.producer not in ("baseline", "reset") else None

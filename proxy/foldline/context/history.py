@@ -1,6 +1,6 @@
 """A conversation's raw items, with the chain of digests that identifies it.
 
-    digests[i] = H(digests[i - 1], fingerprint of item i), starting from H(account)
+    digests[i] = H(digests[i - 1], fingerprint of item i), starting from H(account, format)
 
 Reasoning and the leading instructions stay out of the chain: clients drop the first and put clocks in the second.
 A history that the client has tidied, or sends under a new credential, is *restated* with the digests that it had.
@@ -26,7 +26,7 @@ class History:
     """The items that a client holds, in one format. Its leading instructions are its *preamble*."""
 
     is_restated = False
-    also: Mapping[bytes, int] = MappingProxyType({})  # the digests of items that have gone, and where they stood
+    removed: Mapping[bytes, int] = MappingProxyType({})  # the digests of items that have gone, and where they stood
 
     def __init__(self, account: str, format: Format) -> None:
         self.account = account  # the one that its conversation began under
@@ -71,12 +71,12 @@ class History:
         try:
             return self.digests.index(wanted) + 1
         except ValueError:
-            return self.also.get(wanted)
+            return self.removed.get(wanted)
 
     def newest_first(self, after: int = 0) -> list[bytes]:
-        if not self.also:
+        if not self.removed:
             return self.digests[after:][::-1]
-        placed = [*zip(self.also.values(), self.also, strict=True), *enumerate(self.digests, 1)]
+        placed = [*zip(self.removed.values(), self.removed, strict=True), *enumerate(self.digests, 1)]
         return [each for position, each in sorted(placed, reverse=True) if position > after]
 
     def head_after(self, items: Iterable[Item]) -> bytes:
@@ -115,11 +115,11 @@ class History:
         """A history of the same account with no items."""
         return History(self.account, self.format)
 
-    def restated(self, account: str, digests: list[bytes], also: Mapping[bytes, int]) -> "History":
+    def restated(self, account: str, digests: list[bytes], removed: Mapping[bytes, int]) -> "History":
         """The same items under `account`, with these digests for the first of them."""
         other = self._copy()
         other.account, other.seed = account, History(account, self.format).seed
-        other.digests, other.also, other.is_restated = digests.copy(), also, True
+        other.digests, other.removed, other.is_restated = digests.copy(), removed, True
         head = other.digest_at(len(digests))
         other.digests += [head := _advanced(head, item) for item in self.items[len(digests) :]]
         return other

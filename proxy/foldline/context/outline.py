@@ -57,13 +57,13 @@ class Alignment(NamedTuple):
     """The digests that the start of a history had. It ends with something that the model wrote."""
 
     digests: list[bytes]
-    also: dict[bytes, int]  # the digests of items that have gone, and where they stood
+    removed: dict[bytes, int]  # the digests of items that have gone, and where they stood
 
 
 def trace(history: History, start: TracePoint) -> Traced:
     marks, state, settled, end = [], start.state, start, steps.settled(history.items)
     gone = defaultdict(list)
-    for each, position in history.also.items():
+    for each, position in history.removed.items():
         gone[position].append(each)
     for at in range(start.position, len(history)):
         if (item := history.items[at]).kind is not Kind.REASONING:
@@ -102,7 +102,7 @@ def aligned(history: History, outline: Sequence[bytes], packed: Iterable[bytes])
     for mark in (Mark(*fields) for marks in packed for fields in _MARK.iter_unpack(marks)):
         (asides if mark.is_aside else own)[mark.key].append(mark)
     digests: list[bytes] = []
-    also, reach = dict[bytes, int](), 0
+    removed, reach = dict[bytes, int](), 0
     for at, (item, state) in enumerate(zip(history.items, outline, strict=True)):
         key, head = state[:8], digests[-1] if digests else history.seed
         if item.kind is Kind.REASONING:
@@ -121,7 +121,7 @@ def aligned(history: History, outline: Sequence[bytes], packed: Iterable[bytes])
             also |= {mark.digest: at + 1 for mark in asides[key]}
             reach = at + 1 if item.from_model else reach
     held = set(digests)
-    return Alignment(digests[:reach], {each: at for each, at in also.items() if at <= reach and each not in held})
+    return Alignment(digests[:reach], {each: at for each, at in removed.items() if at <= reach and each not in held})
 
 
 def random_length(name: str) -> int:

@@ -135,7 +135,7 @@ class Engine:
         await self.forwarding(shadow.untouched(prompt), source, sink, entry).run()
 
     async def _decide(self, prompt: Prompt, source: HistorySource) -> Decision | None:
-        """A request beside the conversation takes no order, and is compacted only if it must be."""
+        """A side request, such as for a title, leaves manual compactions pending, and is compacted only to fit."""
         if not source.loaded.is_aside:
             return self.compactor.decide(prompt, order=await self.orders.take(prompt))
         decision = self.compactor.decide(prompt)

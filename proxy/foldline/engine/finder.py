@@ -88,5 +88,5 @@ class Finder:
                 state.record.archives = ""  # they are another end user's
             if session:
                 fixed = envelope.tokens + total_tokens(history.preamble)
-                state.record = await sessions.with_lesson(state.record, parent, client, window, fixed)
+                state.record = await sessions.with_learned_client_limit(state.record, parent, client, window, fixed)
         return found

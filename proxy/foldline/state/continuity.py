@@ -32,7 +32,7 @@ class _Repair(NamedTuple):
 
     account: str
     digests: list[bytes]
-    also: dict[bytes, int]
+    removed: dict[bytes, int]
 
 
 class _Candidate(NamedTuple):
@@ -66,8 +66,11 @@ class Continuity:
 
     def remembered(self, given: History, restated: History) -> History:
         end = steps.settled(given.items) or len(given)
-        also = {each: position for each, position in restated.also.items() if position <= end}
-        if end and _weight(repair := _Repair(restated.account, restated.digests[:end], also)) <= self._repairs.maxsize:
+        removed = {each: position for each, position in restated.removed.items() if position <= end}
+        if (
+            end
+            and _weight(repair := _Repair(restated.account, restated.digests[:end], removed)) <= self._repairs.maxsize
+        ):
             self._repairs[given.digests[end - 1]], self._accounts[given.account] = repair, True
         return restated
 
@@ -160,4 +163,4 @@ def _best(
 
 
 def _weight(repair: _Repair) -> int:
-    return 500 + 60 * len(repair.digests) + 120 * len(repair.also)
+    return 500 + 60 * len(repair.digests) + 120 * len(repair.removed)

@@ -68,10 +68,10 @@ class Sessions:
         own = await self._store.read(continuity.archive_of, self._store.sync.database, parent) or []
         return replace(record, archives=" ".join([*parent.archives.split(), *own][-_MOST_ARCHIVES:]))
 
-    async def with_lesson(
+    async def with_learned_client_limit(
         self, record: Conversation, parent: Conversation, client: tuple[str, ...], window: int | None, fixed: int
     ) -> Conversation:
-        """A user may compact by hand at any size, so one small compaction between turns teaches nothing."""
+        """Estimates the size at which the client compacts. One small compaction between turns may be manual."""
         sizes, mid_turn = await self._store.read(continuity.ending, self._store.sync.database, parent.id) or ([], False)
         size = max(sizes[-1], int(sizes[0] * _ALIKE)) if sizes else 0  # the largest was already past the client's limit
         is_repeat = min(size, parent.compacted_at) > max(size, parent.compacted_at) * _ALIKE
