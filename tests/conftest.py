@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 
 import pytest
 
@@ -13,6 +14,8 @@ from tests.support.upstream import FakeUpstream
 
 
 def pytest_configure(config):
+    # A script's `&` starts pytest with SIGINT ignored, and the processes that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "opt_in(variable): runs only if that environment variable is set")
     config.addinivalue_line("markers", "also_through(way, **parameters): see tests/faults/conftest.py")
     config.addinivalue_line("markers", "expects_fault(*parts): may cause a fault in 'store' or in 'foldline' itself")
