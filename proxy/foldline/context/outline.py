@@ -112,13 +112,13 @@ def aligned(history: History, outline: Sequence[bytes], packed: Iterable[bytes])
             if not (is_reminder or _fitting(item, state, asides[key])):
                 break
             digests.append(digest(head, item.fingerprint))
-            also |= {mark.digest: at + 1 for mark in asides[key]}
+            removed |= {mark.digest: at + 1 for mark in asides[key]}
         else:
             is_same = history.digests[at] == (own[key][-1].digest if own[key] else None)
             if not (fitting := own[key][-1:] if is_same else _fitting(item, state, own[key])):
                 break
             digests.append(fitting[-1].digest)
-            also |= {mark.digest: at + 1 for mark in asides[key]}
+            removed |= {mark.digest: at + 1 for mark in asides[key]}
             reach = at + 1 if item.from_model else reach
     held = set(digests)
     return Alignment(digests[:reach], {each: at for each, at in removed.items() if at <= reach and each not in held})
