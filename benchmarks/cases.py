@@ -11,6 +11,7 @@ from statistics import median, quantiles
 from benchmarks import histories, targets
 from benchmarks.client import BenchmarkError, Conversation
 from benchmarks.histories import history
+from benchmarks.whole_histories import MovingTail
 
 KB, MB = 1_000, 1_000_000
 WINDOW, NO_LIMIT = 128_000, 100_000_000
@@ -50,6 +51,12 @@ async def _timed(target, steps, name="step"):
 async def warm(target, size, repeats, style="history"):
     conversation = await _warmed(target, history(0, size=size), style)
     return await _timed(target, [partial(conversation.step, size=200)] * 10 * repeats)
+
+
+async def moving_tail(target, size, repeats, format):
+    conversation = MovingTail(target, format, size)
+    await _run(conversation, _WARM_UP)
+    return await _timed(target, [conversation.step] * 10 * repeats)
 
 
 async def events(target, size, repeats):
@@ -174,6 +181,9 @@ CASES = {
     "1mb": Case("1 MB, past a checkpoint", warm, MB),
     "10mb": Case("10 MB, past a checkpoint", warm, 10 * MB),
     "10mb-whole": Case("10 MB, forwarded whole", warm, 10 * MB, window=NO_LIMIT),
+    "tail": Case("1 MB, with a moving reminder", partial(moving_tail, format="responses"), MB),
+    "chat": Case("1 MB of Chat Completions, with a moving reminder", partial(moving_tail, format="chat"), MB),
+    "messages": Case("1 MB of Messages, with a moving cache marker", partial(moving_tail, format="messages"), MB),
     "events": Case("an answer of 2,000 events", events, 2_000),
     "stored": _door("stored", "store at its default"),
     "chain": _door("chain", "previous_response_id"),

@@ -9,10 +9,13 @@ import itertools
 import re
 import socket
 import sys
+from functools import partial
 
 import orjson
 import uvloop
 from aiohttp import web
+
+from benchmarks import whole_histories
 
 BYTES_PER_TOKEN = 4
 _TAIL_BYTES = 64_000
@@ -76,6 +79,8 @@ async def _converse(request):
 async def _serve(port):
     application = web.Application()
     application.add_routes([web.post("/v1/responses", _create), web.get("/v1/responses", _converse)])
+    for path in ("/v1/chat/completions", "/v1/messages"):
+        application.router.add_post(path, partial(whole_histories.answer, bytes_per_token=BYTES_PER_TOKEN))
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True, read_bufsize=1 << 22)
     await runner.setup()
     await web.SockSite(runner, socket.create_server(("127.0.0.1", port)), backlog=2_048).start()
