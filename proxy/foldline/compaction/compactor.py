@@ -1,6 +1,6 @@
 """Carry out a decision to compact: choose the fold point, find or start its job, and install the result.
 
-A request waits for a model only if it would otherwise overflow, or if someone asked for this compaction.
+A request waits near the limit or a price step, for a checkpoint that its model can't read, or when told to.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ class Compactor:
     ) -> None:
         self._jobs, self._fallback, self._installer = jobs, fallback, installer
         self._hooks, self._store, self._limits = hooks, store, limits
-        # By a pair of items near the end of a history that was compacted: its fold, and the wasted ones before it.
+        # From the hash of two recent items, to the digest at the fold and the wasted compactions in a row.
         self._attempts: TTLCache[bytes, tuple[bytes, int]] = TTLCache(65_536, 3_600)
 
     def decide(

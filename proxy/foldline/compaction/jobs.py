@@ -25,7 +25,7 @@ from foldline.state.prompt import Prompt
 from foldline.store.async_store import AsyncStore
 from foldline.store.records import Draft
 
-_MEMORY_IS_ON = 4_000  # hashed into a job's key; released stores' drafts are found only with this value
+_MEMORY_KEY_MARKER = 4_000  # hashed into a job's key; released stores' drafts are found only with this value
 _LEASE_SECONDS, _RENEW_SECONDS, _POLL_SECONDS = 5, 1.5, 0.05
 _DRAFT_SECONDS = 86_400
 _JOB_BYTES = 2 << 20  # a full memory, as Python objects
@@ -73,7 +73,7 @@ def recipe_for(prompt: Prompt, producer: str, limit: int | None) -> str:
         request.compaction_family,
         settings.summary_model,
         settings.summary_prompt,
-        _MEMORY_IS_ON * settings.budgets.remembers,
+        _MEMORY_KEY_MARKER * settings.budgets.remembers,
     ]
     if prompt.rejected_checkpoint or (limit and request.envelope.output_cap > limit):
         # What is made in too little room, or in place of an item that went bad, is not for other requests.

@@ -3,7 +3,7 @@
 `read_plain` is the definition. `BodyCache` remembers the last body of each live conversation; where a new body
 repeats its messages, all or up to a changed tail, `read` parses only the rest. Both give the same request.
 
-Of a body that is too large to keep, the cache keeps an outline: a sketch of each item, and none of its bytes. The next
+Of a body that is too large to keep, the cache keeps a sketch of each item, and none of its bytes. The next
 body brings those again, so old images take no room between steps, and are neither parsed nor kept during one.
 """
 
@@ -28,14 +28,14 @@ Absorb = Callable[[History, list[Item]], History]
 _MOST_BODIES = 2_048  # a lookup tries each of an account's
 _PREAMBLE_BYTES = 256_000  # a changed preamble is looked past if it is within this
 _END_BYTES = 64
-_OUTLINED_BYTES = 1 << 20  # a smaller body is quick to read anew
-_BULKY_BODY = 16 << 20  # past this, a body of bulky items is outlined even if it would fit
+_SKETCHED_BYTES = 1 << 20  # a smaller body is quick to read anew
+_BULKY_BODY = 16 << 20  # past this, a body of bulky items is sketched even if it would fit
 _SKETCH_WEIGHT = 500
-_LANDMARK_BYTES, _LANDMARK_ITEMS, _OUTLINES_TRIED = 160, 8, 32
+_LANDMARK_BYTES, _LANDMARK_ITEMS, _SKETCHES_TRIED = 160, 8, 32
 
 
-class Outline(NamedTuple):
-    """A body without its bytes."""
+class BodySketch(NamedTuple):
+    """The sketches of the items of a body that is too large to keep."""
 
     sketches: list[Sketch]
     landmarks: list[tuple[int, bytes]]  # the two ends of a late item, and where they lay, to tell conversations apart
@@ -72,11 +72,11 @@ class Body:
     start: int = 0  # data[start:end] holds the items after the preamble; empty if the body can't be built on
     end: int = 0
     boundaries: Boundaries = _NO_BOUNDARIES
-    outline: Outline | None = None  # set in what the cache keeps in place of a body, which has no data or history
+    sketched: BodySketch | None = None  # set in what the cache keeps in place of a body, which has no data or history
 
 
 class Match(NamedTuple):
-    """A cached body whose items a new one repeats up to byte `end`. An outline is only likely, so its `end` is 0."""
+    """A cached body whose items a new one repeats up to byte `end`. A sketch is only likely, so its `end` is 0."""
 
     known: Body
     history_at: int
@@ -102,8 +102,8 @@ def read_plain(data: bytes, empty: History, absorb: Absorb, sketches: Sequence[S
 
 
 def read(data: bytes, empty: History, absorb: Absorb, match: Match | None) -> Body:
-    if match and match.known.outline:
-        return read_plain(data, empty, absorb, match.known.outline.sketches)
+    if match and match.known.sketched:
+        return read_plain(data, empty, absorb, match.known.sketched.sketches)
     if match:
         with suppress(ValueError):  # the plain path judges whatever is unusual
             return _read_rest(data, match, absorb)
@@ -162,14 +162,14 @@ def _leading(spans: Iterable[Span]) -> list[Span]:
 
 
 class BodyCache:
-    """The last body of each live conversation, whole or in outline, within `capacity` bytes."""
+    """The last body of each live conversation, whole or sketched, within `capacity` bytes."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._weight = capacity, 0
         self._accounts: OrderedDict[Body, bytes] = OrderedDict()  # oldest first
         # For each whole body: how far past the input's bracket its items end, and their last bytes.
         self._ends: dict[bytes, dict[Body, tuple[int, bytes]]] = {}
-        self._outlines: dict[bytes, dict[Body, Outline]] = {}
+        self._sketched: dict[bytes, dict[Body, BodySketch]] = {}
 
     def __len__(self) -> int:
         return len(self._accounts)
@@ -182,9 +182,9 @@ class BodyCache:
                 at = found.end()
                 if match := _exact(data, at, ends) or _changed_tail(data, at, ends) or _past_preamble(data, at, ends):
                     return match
-        if len(data) >= _OUTLINED_BYTES:
-            for body, outline in islice(reversed(self._outlines.get(account, {}).items()), _OUTLINES_TRIED):
-                if outline.may_lead_to(data):
+        if len(data) >= _SKETCHED_BYTES:
+            for body, sketched in islice(reversed(self._sketched.get(account, {}).items()), _SKETCHES_TRIED):
+                if sketched.may_lead_to(data):
                     return Match(body, 0, 0, None)
         return None
 
@@ -195,13 +195,13 @@ class BodyCache:
         if body.end and body not in self._accounts:
             is_bulky = len(body.data) > max(_BULKY_BODY, BULKY_BYTES * len(body.history))
             if is_bulky or _weight(body) > self._capacity:
-                self._keep_outline(body, account)
+                self._keep_sketched(body, account)
             else:
                 self._keep_whole(body, account)
         while self._weight > self._capacity or len(self._accounts) > _MOST_BODIES:
             oldest, its_account = next(iter(self._accounts.items()))
             self._drop(oldest)
-            self._keep_outline(oldest, its_account)
+            self._keep_sketched(oldest, its_account)
 
     def clear(self) -> None:
         for body in list(self._accounts):
@@ -213,31 +213,31 @@ class BodyCache:
         self._ends.setdefault(account, {})[body] = (body.end - body.envelope.history_at - len(ending), ending)
         self._weight += _weight(body)
 
-    def _keep_outline(self, body: Body, account: bytes) -> None:
+    def _keep_sketched(self, body: Body, account: bytes) -> None:
         items = body.history.preamble + body.history.items
         # What came out of a seal is not in the body.
         if (
-            len(body.data) < _OUTLINED_BYTES
+            len(body.data) < _SKETCHED_BYTES
             or body.history.expanded_from
-            or _outline_weight(len(items)) > self._capacity
+            or _sketched_weight(len(items)) > self._capacity
         ):
             return
-        outline = Outline([Sketch(run[0]) for run, _ in by_source(items)], _landmarks(body))
+        sketched = BodySketch([Sketch(run[0]) for run, _ in by_source(items)], _landmarks(body))
         kept = Body(
             b"",
             body.history.format.envelope({}, {}, 0),
             body.history.emptied(),
             [],
             asks_compaction=False,
-            outline=outline,
+            sketched=sketched,
         )
         self._accounts[kept] = account
-        self._outlines.setdefault(account, {})[kept] = outline
+        self._sketched.setdefault(account, {})[kept] = sketched
         self._weight += _weight(kept)
 
     def _drop(self, body: Body) -> None:
         account = self._accounts.pop(body)
-        index = self._outlines if body.outline else self._ends
+        index = self._sketched if body.sketched else self._ends
         del index[account][body]
         if not index[account]:
             del index[account]
@@ -258,13 +258,13 @@ def _landmarks(body: Body) -> list[tuple[int, bytes]]:
     return [(end - len(largest.raw), largest.raw[:_LANDMARK_BYTES]), (end - len(closing), closing)]
 
 
-def _outline_weight(items: int) -> int:
+def _sketched_weight(items: int) -> int:
     return _SKETCH_WEIGHT * items + 2_000
 
 
 def _weight(body: Body) -> int:
-    if body.outline:
-        return _outline_weight(len(body.outline.sketches))
+    if body.sketched:
+        return _sketched_weight(len(body.sketched.sketches))
     return len(body.data) + body.history.weight + 6 * (len(body.data) - body.end + body.envelope.history_at) + 2_000
 
 

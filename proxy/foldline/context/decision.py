@@ -21,7 +21,7 @@ class Need(Enum):
     """How soon a compaction is needed."""
 
     PREPARE = auto()  # start the producer now, for a later request
-    WHEN_READY = auto()  # install once the producer is done; this waits only if background work is off or it was asked
+    WHEN_READY = auto()  # use the summary once ready; wait only with no background work, or a client's threshold
     NOW = auto()  # the request waits for the producer
 
 

@@ -108,7 +108,7 @@ def _stored(store: Store, request: Request) -> tuple[list[LoadedCheckpoint], dic
     if not _is_readable(latest, request):
         records += filter(None, [store.find_checkpoint(request.tenant, digests, request.compaction_family)])
     for record in records:
-        with suppress(ValueError):  # another version's is made again from the raw history
+        with suppress(ValueError):  # one that this version can't parse is rebuilt
             loaded.append(LoadedCheckpoint.of(record, history))
     return loaded, _hidden_calls(store, request, history.position(records[-1].fold) or 0)
 

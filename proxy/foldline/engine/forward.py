@@ -93,7 +93,7 @@ class Forwarding:
                 self._is_uncounted = bool(outcome.usage.input)
                 if await self._retries(outcome):
                     continue
-            if not (await self._accepts() and await self._resumes(outcome)):
+            if not (await self._commit_if_accepted() and await self._resumes(outcome)):
                 return await self._finish(answer, outcome)
 
     async def _round(self) -> Answer:
@@ -163,8 +163,8 @@ class Forwarding:
         self.prompt = cured or self.prompt
         return cured is not None
 
-    async def _accepts(self) -> bool:
-        """Records that the upstream took the prompt, if it did."""
+    async def _commit_if_accepted(self) -> bool:
+        """Whether the upstream accepted the prompt. If so, its checkpoint is committed."""
         outcome = self._reply.outcome
         if outcome.status >= 300 or (outcome.error and (outcome.overflow or not self._reply.has_output)):
             return False
@@ -207,7 +207,7 @@ class Forwarding:
     async def _show(self, frames: bytes, *, last: bool = False) -> None:
         frames, self._unsent = self._unsent + frames, b""
         if frames and not self._has_begun:
-            if await self._accepts() and self._source.loaded.may_detach and self._reply.outcome.pending:
+            if await self._commit_if_accepted() and self._source.loaded.may_detach and self._reply.outcome.pending:
                 self._count()
                 await self._recorder.conclude(self.prompt, self._source, None)
             self._has_begun = True

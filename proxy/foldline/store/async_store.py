@@ -73,7 +73,7 @@ class AsyncStore:
         return await self._attempt(self._reads, query, *arguments)
 
     async def change(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T | None:
-        """A write that is of no use later."""
+        """Tries a write once, since it would be of no use later."""
         return await self._attempt(self._writes, work, *arguments)
 
     @staticmethod
