@@ -113,7 +113,7 @@ async def test_compressed_bodies_pass_as_they_are_and_are_compacted(start, upstr
         assert (await client.request("POST", "/responses", data, {"content-encoding": encoding})).ok
     assert upstream.turns[0].raw == small
     assert checkpoint_in(upstream.turns[1])
-    assert len(upstream.summaries) == 1
+    assert len(upstream.summaries) == 2  # twelve steps don't fit one request
 
 
 async def test_a_compressed_answer_is_readable(start, upstream):
@@ -158,7 +158,7 @@ async def test_lone_surrogates_and_huge_integers_survive_a_compaction_and_a_rest
         assert (sent["input"][0], sent["input"][-1]) == (history[0], history[-1])
         assert (sent["future"], sent["instructions"]) == (huge, said)
         assert f"Noted: {said}" in checkpoint_in(upstream.turns[-1])
-    assert len(upstream.summaries) == 1
+        assert len(upstream.summaries) == 2  # one for each piece, and none after the restart
 
 
 async def test_unknown_fields_and_items_pass_through_a_compaction(start, upstream):

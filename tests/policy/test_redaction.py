@@ -105,10 +105,12 @@ def beside_text(**part):
 async def test_a_secret_behind_an_escape_or_in_a_url_is_neither_stored_nor_recalled(
     proxy, agent, upstream, stack, tmp_path, shape
 ):
-    client = await agent((await proxy(policy=ORGANISATION)).url)
+    running = await proxy(policy=ORGANISATION)
+    client = await agent(running.url)
     await client.step()
     await client.step(output=OUTPUTS[shape](upstream.url))
     await client.grow(12, 900)
+    await running.engine.wait_for_summaries()  # or the window may be too full for the result
     upstream.queue(items.function_call("foldline_recall", query="lighthouse"))
     await client.step(10)
     await stack.aclose()
