@@ -26,7 +26,7 @@ from foldline.context.user_messages import CHECKPOINT_PREFIX, is_checkpoint
 from foldline.errors import ApiError, NoRoomError, ProducerError
 from foldline.formats.items import Item, Kind, total_tokens
 from foldline.formats.outcome import Outcome, Usage
-from foldline.state import accounting
+from foldline.state import accounting, spans, traces
 from foldline.state.accounts import Accounts
 from foldline.state.limits import Limits
 from foldline.state.prompt import Prompt
@@ -164,6 +164,16 @@ class Fallback:
         return prompt.request.settings.summary_calls
 
     async def _send(self, prompt: Prompt, model: str, is_stated: bool, call: OwnCall, items: list[Item]) -> Outcome:
+        with spans.within("chat", "CLIENT") as span:
+            if span:
+                traces.describe_call(span, prompt.request, model)
+                span.describe({"foldline.purpose": call.purpose})
+            outcome = await self._call(prompt, model, is_stated, call, items)
+            if span:
+                traces.describe_outcome(span, outcome)
+            return outcome
+
+    async def _call(self, prompt: Prompt, model: str, is_stated: bool, call: OwnCall, items: list[Item]) -> Outcome:
         request = prompt.request
         caller, envelope = request.caller, request.envelope
         body = envelope.body(items, {**prompt.with_rules, **prompt.with_recall, **call.changes})  # as the cache has it

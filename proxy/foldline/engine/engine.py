@@ -6,6 +6,7 @@ A fault in the store, a producer or a hook costs quality, not the request: it go
 import time
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from multidict import CIMultiDict
 
@@ -33,6 +34,7 @@ from foldline.engine.retry import Retrier
 from foldline.errors import ApiError, UnreadableError
 from foldline.formats.protocols import Format
 from foldline.policy import PolicySource
+from foldline.state import spans
 from foldline.state.accounts import Accounts
 from foldline.state.continuity import Continuity
 from foldline.state.conversations import Conversations
@@ -45,13 +47,23 @@ from foldline.store.async_store import AsyncStore
 from foldline.upstream.caller import Caller
 from foldline.upstream.windows import StatedWindows
 
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
+
 
 class Engine:
     """Builds the parts, gives each the others that it uses, and takes every request through them."""
 
     def __init__(
-        self, store: Store, policies: PolicySource, native: NativeProducers, window: int | None, cache_bytes: int
+        self,
+        store: Store,
+        policies: PolicySource,
+        native: NativeProducers,
+        window: int | None,
+        cache_bytes: int,
+        tracer: "Tracer | None" = None,
     ) -> None:
+        self._tracer = tracer
         self.store = records = AsyncStore(store)
         self.accounts = accounts = Accounts(store.secret)
         self.limits = limits = Limits()
@@ -77,6 +89,9 @@ class Engine:
         """Answers one request. Raises UnreadableError if it can only be passed on as it is."""
         self._deferred.run()
         entry, request_id = LogEntry(incoming.door), logs.begin_request()
+        if self._tracer:
+            spans.current.set(span := spans.Span.for_request(self._tracer, incoming.caller.seen))
+            span.describe({"foldline.request_id": request_id, "foldline.door": incoming.door})
         try:
             request, source = await self.resolver.resolve(incoming, request_id)
             if request.settings.shadow:
@@ -97,6 +112,8 @@ class Engine:
         finally:
             if entry.status:
                 self._deferred.add(partial(entry.write, time.monotonic()))
+            if self._tracer:
+                spans.current.set(None)  # this task may go on to other work
 
     async def _answer(self, request: Request, source: HistorySource, sink: Sink, entry: LogEntry) -> None:
         self._admit(request)

@@ -77,6 +77,7 @@ class Forwarding:
             self._reply.outcome.status = error.status
         finally:
             outcome, self._entry.prompt = self._reply.outcome, self.prompt
+            self._entry.outcome = outcome
             self._deferred.add(self._count)
             if outcome.ended or outcome.error:  # many clients hang up at the final event
                 self._entry.status = outcome.status

@@ -11,6 +11,7 @@ from foldline.context.hidden_calls import HiddenCalls
 from foldline.engine import reach
 from foldline.formats.items import Item, Kind, total_tokens
 from foldline.formats.outcome import Outcome
+from foldline.state import spans, traces
 from foldline.state.prompt import Prompt
 from foldline.store.async_store import AsyncStore
 
@@ -60,12 +61,15 @@ class RecallRounds:
                 self.shown.append(item)
         self.unsent = [call.answered(_NO_MORE) for call in calls]
         if calls and self.is_open:
-            request, store = prompt.request, self._store
-            has_discarded = request.history.is_restated or request.conversation.record.archives
-            found = await store.read(reach.discarded, store.sync, request) if has_discarded else None
-            self.unsent = await asyncio.to_thread(
-                _search, prompt, *(found or ([], [])), calls, total_tokens(outcome.output), budget
-            )
+            with spans.within(f"execute_tool {recall.NAME}") as span:
+                request, store = prompt.request, self._store
+                if span:
+                    traces.describe_tool(span, request, recall.NAME, len(calls))
+                has_discarded = request.history.is_restated or request.conversation.record.archives
+                found = await store.read(reach.discarded, store.sync, request) if has_discarded else None
+                self.unsent = await asyncio.to_thread(
+                    _search, prompt, *(found or ([], [])), calls, total_tokens(outcome.output), budget
+                )
         self._hidden += [(len(self.shown), result) for result in self.unsent]
         if not self.will_resume(outcome):
             return None

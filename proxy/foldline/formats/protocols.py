@@ -77,6 +77,7 @@ class Format(Hashable, Protocol):
     """One API's shapes. It has no state."""
 
     name: str
+    provider: str  # whose API it is, as traces name them
     path: str  # of its endpoint, under the API's base
     history_key: str  # the field of a request that holds the history
     digest_salt: bytes  # keeps its histories' digests apart from another format's

@@ -23,7 +23,9 @@ async def proxy_for(simulator: Simulator, policy: Policy, store: str | None = No
     """With no `store`, one that is erased afterwards."""
     with tempfile.TemporaryDirectory(prefix="foldline-") as folder:
         store = store or str(Path(folder, "store.db"))
-        options = Options(upstream=simulator.url, port=0, window=simulator.window, store=store, policy=policy)
+        options = Options(
+            upstream=simulator.url, port=0, window=simulator.window, store=store, policy=policy, traces=False
+        )
         async with serving(options) as proxy:
             yield proxy
 

@@ -22,6 +22,7 @@ from foldline.policy import Policy, PolicySource
 from foldline.responses import remote_producers
 from foldline.responses.api import ResponsesApi
 from foldline.server.health import Operations
+from foldline.server.otlp import exporting
 from foldline.server.routes import Routes
 from foldline.store import Store, open_store
 from foldline.upstream.client import Upstream, parse_base
@@ -44,6 +45,7 @@ class Options:
     grace: float = 0.1  # seconds that streams get to finish at shutdown
     anthropic_upstream: str | None = None
     door: str = "http"  # as logs and metrics name it
+    traces: bool = True  # if the environment asks for them
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,8 @@ async def serving(options: Options, listener: socket.socket | None = None) -> As
         stack.push_async_callback(router.close)
         cache_bytes = options.cache_mb << 20
         native = {RESPONSES.name: remote_producers.PRODUCERS, MESSAGES.name: on_demand.PRODUCERS}
-        engine = Engine(store, policies, native, options.window, cache_bytes)
+        tracer = await stack.enter_async_context(exporting()) if options.traces else None
+        engine = Engine(store, policies, native, options.window, cache_bytes, tracer)
         stack.push_async_callback(engine.close)
         routes = Routes(engine, ResponsesApi(engine, cache_bytes), router, policies, options.door)
         proxy = Proxy(origin_of(listener), router, store, engine, token_for(options, store))

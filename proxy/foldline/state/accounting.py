@@ -9,6 +9,7 @@ from foldline import metrics
 from foldline.context import claude_code, clients
 from foldline.context.decision import Decision, phase
 from foldline.formats.outcome import Usage
+from foldline.state import spans, traces
 from foldline.state.conversations import new_id
 from foldline.state.prompt import Prompt
 from foldline.state.sessions import session_of
@@ -55,6 +56,8 @@ def turn(prompt: Prompt, purpose: str, model: str, usage: Usage) -> Turn:
         checkpoint=prompt.view.checkpoint_id,
         quota=quota.as_json,
     )
+    if span := spans.current.get():
+        traces.add_usage(span, usage)
     prices = request.prices(model)
     return billed(record, usage, prices.cost(usage) if prices else None)
 
@@ -137,6 +140,8 @@ def event(
     )
     metrics.COMPACTIONS.labels(status, decision.reason, implementation).inc()
     metrics.COMPACTION_SECONDS.observe(seconds)
+    if span := spans.current.get():
+        traces.add_compaction(span, record)
     facts = {name: getattr(record, name) for name in _LOGGED}
     log.info("compaction", **facts, window=record.checkpoint, duration_ms=record.duration_ms, detail=detail)
     return record

@@ -19,6 +19,7 @@ class ChatFormat:
     """Nothing but messages is in its history, so nothing has to be carried past a fold."""
 
     name, path, history_key, digest_salt = "chat", "chat/completions", "messages", b"\0chat"
+    provider = "openai"
     binds_reasoning = True  # Claude's, behind a gateway
     envelope, item, reply = ChatEnvelope, ChatItem, ChatReply
     split, message, error_body = staticmethod(items.split), staticmethod(items.message), staticmethod(errors.error_body)

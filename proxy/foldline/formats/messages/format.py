@@ -18,6 +18,7 @@ class MessagesFormat:
     """Its histories hold no tool's credentials: those are in `mcp_servers`, which is never stored."""
 
     name, path, history_key, digest_salt = "messages", "messages", "messages", b"\0messages"
+    provider = "anthropic"
     binds_reasoning = True
     envelope, item, reply = MessagesEnvelope, items.MessagesItem, MessagesReply
     split, message = staticmethod(items.split), staticmethod(items.message)

@@ -19,6 +19,7 @@ class ResponsesFormat:
     """Its salt stays empty, because the digests in released stores have none."""
 
     name, path, history_key, digest_salt = "responses", endpoints.CREATE, "input", b""
+    provider = "openai"
     binds_reasoning = False
     envelope, item, reply = ResponsesEnvelope, ResponsesItem, ResponsesReply
     message, error_body = staticmethod(items.message), staticmethod(errors.error_body)
