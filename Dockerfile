@@ -1,7 +1,7 @@
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY . .
-RUN python -m venv /opt/foldline && /opt/foldline/bin/pip install --no-cache-dir '.[postgres]'
+RUN python -m venv /opt/foldline && /opt/foldline/bin/pip install --no-cache-dir '.[otel,postgres]'
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --no-create-home foldline && install -d -o foldline -g foldline -m 700 /data
