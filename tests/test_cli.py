@@ -17,6 +17,7 @@ from yarl import URL
 from foldline.cli.main import app
 from foldline.server.app import Options
 from tests.support.agent import TASK
+from tests.support.disk import readable_bytes
 from tests.support.proxies import clean_environment, run_foldline
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -107,6 +108,6 @@ async def test_no_key_reaches_a_log_or_a_file_and_no_content_a_log(serve, upstre
     assert {"listening", "request", "compaction"} <= {json.loads(line)["event"] for line in log.splitlines()}
     assert server.stdout.read_text() == f"export OPENAI_BASE_URL={server.url}\n"
     assert not any(secret in log for secret in (KEY, TASK, "dashboard-secret"))
-    stored = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    stored = b"".join(path.read_bytes() for path in tmp_path.iterdir()) + readable_bytes(tmp_path)
     assert TASK.encode() in stored
     assert KEY.encode() not in stored

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from foldline.cli.inspect import register
 from foldline.errors import ConfigError
+from tests.support.disk import readable_bytes
 
 
 class Operator:
@@ -38,5 +39,5 @@ class Operator:
 
     def finds(self, *texts):
         """Those of the texts that are in the store's file or its write-ahead log."""
-        held = b"".join(path.read_bytes() for path in self.path.parent.glob("store.db*"))
+        held = readable_bytes(self.path.parent)
         return [text for text in texts if text.encode() in held]

@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from foldline.store import audit, erasure
+from foldline.store.tables import SEGMENTS
 from tests.behaviour.helpers import (
     RECALL,
     STEP,
@@ -93,7 +94,7 @@ def count(running, table):
 
 
 def archived_bytes(running):
-    return running.store.database.rows("SELECT SUM(length(items)) FROM segments")[0][0]
+    return sum(len(segment.items) for segment in SEGMENTS.select(running.store.database, "TRUE"))
 
 
 @pytest.mark.parametrize(("transport", "every"), [("history", 10), ("chat", 2), ("messages", 2)])

@@ -19,6 +19,7 @@ from tests.behaviour.helpers import (
 )
 from tests.support import items
 from tests.support.agent import TASK
+from tests.support.disk import readable_bytes
 from tests.support.upstream import SUMMARY, error_answer
 
 
@@ -230,7 +231,7 @@ async def test_nothing_is_kept_for_a_refused_credential_and_no_credential_at_all
     await client.ask("Accepted words.")
 
     def on_disk():
-        return b"".join(path.read_bytes() for path in tmp_path.glob("store.db*"))
+        return readable_bytes(tmp_path)
 
     await running.flush()
     assert b"Accepted words." not in on_disk(), "with store: false, no content before the first checkpoint"

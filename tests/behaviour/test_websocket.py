@@ -23,6 +23,7 @@ from tests.behaviour.helpers import (
 from tests.behaviour.steering import SteerableConnection
 from tests.support import items
 from tests.support.agent import TASK, Reply
+from tests.support.disk import readable_bytes
 from tests.support.proxies import run_foldline
 from tests.support.upstream import MODEL, error_answer
 
@@ -113,7 +114,7 @@ async def test_a_warm_up_that_the_upstream_never_saw_keeps_nothing_for_its_crede
     await client.send(items.user("Refused words."), generate=False)
     assert (await client.step(check=False)).status == 401
     await running.flush()
-    assert not any(b"Refused words." in path.read_bytes() for path in tmp_path.glob("store.db*"))
+    assert b"Refused words." not in readable_bytes(tmp_path)
     assert not running.engine.accounts.accepted
 
 

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from foldline.codec.compression import decompressed
 from tests.behaviour.helpers import (
     ERROR,
     checkpoint_in,
@@ -91,7 +92,7 @@ def turn_contexts(store):
     select = "SELECT turn_context FROM checkpoints"
     connect = pytest.importorskip("psycopg").connect if store.startswith("postgresql:") else sqlite3.connect
     with closing(connect(store)) as connection:
-        return b"".join(context for (context,) in connection.execute(select))
+        return b"".join(decompressed(context) for (context,) in connection.execute(select))
 
 
 @pytest.mark.parametrize("frozen", formats()[:1], ids=["format-1"])

@@ -10,6 +10,7 @@ from foldline.errors import ConfigError
 from tests.store.postgres import PASSWORD, PostgresServer
 from tests.support import items
 from tests.support.agent import TRANSPORTS
+from tests.support.disk import readable_bytes
 from tests.support.proxies import run_foldline
 from tests.support.responses import Item
 
@@ -154,7 +155,7 @@ async def test_forget_leaves_no_byte_while_a_proxy_runs(serve, agent, cli, store
     assert len((await cli.json("usage"))["rows"]) == 2
     assert (await cli.json("verify"))["ok"]
     store.close()  # reading a database's file would drop this process's locks on it
-    on_disk = b"".join(path.read_bytes() for path in cli.path.parent.glob("store.db*"))
+    on_disk = readable_bytes(cli.path.parent)
     assert (b"BYSTANDER" in on_disk, b"CONFIDENTIAL" in on_disk) == (True, False)
 
 

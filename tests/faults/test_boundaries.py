@@ -19,6 +19,7 @@ from tests.faults import checks
 from tests.faults.checks import assert_clear_error
 from tests.support import items
 from tests.support.agent import TASK
+from tests.support.disk import readable_bytes
 from tests.support.upstream import FakeUpstream, error_answer
 
 WINDOW = 4_000
@@ -138,7 +139,7 @@ async def test_logs_pages_and_commands_show_text_as_text(upstream, serve, agent,
     log = server.stderr.read_text()
     assert "forged" not in [json.loads(line)["event"] for line in log.split("\n")[:-1]]
     assert KEY not in log and PRIVATE not in log and "\x1b" not in log
-    assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.glob("store.db*"))
+    assert KEY.encode() not in readable_bytes(tmp_path)
     for arguments in (["list"], ["usage", "--by", "model"], ["show", conversation], ["diff", conversation]):
         shown = checks.command(*arguments, "--store", store)
         assert shown.exit_code == 0 and shown.stdout and not CONTROL.search(shown.stdout), arguments

@@ -201,7 +201,7 @@ async def carry_on(upstream, started, clients):
 
 DAMAGE = {
     "replacement": "UPDATE checkpoints SET replacement = substr(replacement, 1, 50)",
-    "changed word": "UPDATE checkpoints SET replacement = CAST(replace(replacement, 'Never', 'Do') AS BLOB)",
+    "other content": "UPDATE checkpoints SET replacement = x'5b5d'",
     "memory": "UPDATE checkpoints SET memory = x'ff00', summary = x'7b'",
     "segments": "UPDATE segments SET items = substr(items, 1, 50)",
     "lost segments": "DELETE FROM segments WHERE parent = ''",

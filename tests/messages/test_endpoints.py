@@ -18,6 +18,7 @@ from tests.behaviour.helpers import (
     window_of,
 )
 from tests.support import items
+from tests.support.disk import readable_bytes
 from tests.support.messages.rules import COMPACT_BETA, CONTEXT_BETA
 from tests.support.native import without
 from tests.support.upstream import SUMMARY, error_answer
@@ -172,7 +173,7 @@ async def test_an_mcp_servers_token_is_never_stored(start, upstream, tmp_path):
     await client.send(items.user(f"Use {token} to log in."))
     await until_compacted(client, upstream)
     await running.flush()
-    stored = b"".join(path.read_bytes() for path in tmp_path.glob("store.db*"))
+    stored = readable_bytes(tmp_path)
     assert b"to log in" in stored and token.encode() not in stored
     assert all(call.body["mcp_servers"] == servers for call in upstream.calls)
     assert upstream.summaries[0].body["tool_choice"] == {"type": "none"}

@@ -4,7 +4,9 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from foldline.codec.compression import decompressed
 from foldline.policy import RequestFacts
+from tests.support.disk import readable_bytes
 
 ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "docs/policy.md").read_text(encoding="utf-8")
@@ -29,11 +31,12 @@ def rows(folder, table):
     """What the proxies of a test have stored so far."""
     with closing(sqlite3.connect(folder / "store.db")) as database:
         database.row_factory = sqlite3.Row
-        return [dict(row) for row in database.execute(f"SELECT * FROM {table}")]
+        found = [dict(row) for row in database.execute(f"SELECT * FROM {table}")]
+    return [{name: decompressed(cell) if type(cell) is bytes else cell for name, cell in row.items()} for row in found]
 
 
 def stored_bytes(folder):
-    return b"".join(path.read_bytes() for path in folder.glob("store.db*"))
+    return readable_bytes(folder)
 
 
 def json_lines(path):

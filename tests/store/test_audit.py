@@ -1,3 +1,4 @@
+import random
 from contextlib import closing
 
 import pytest
@@ -43,9 +44,9 @@ def test_every_blob_is_parsed_and_none_is_quoted(store, output, fault):
 
 
 def test_damage_on_disk_is_found(tmp_path):
-    path = tmp_path / "store.db"
+    path, hay = tmp_path / "store.db", random.Random(0).randbytes(27_000).hex().encode()
     with closing(open_store(str(path))) as store:
-        store.commit([*everything("c"), segment("s", items=b'["needle%b"]' % (b"hay" * 9_000))])
+        store.commit([*everything("c"), segment("n", items=b'["needle"]'), segment("s", items=b'["%b"]' % hay)])
     whole = path.read_bytes()
     for damaged, fault in [
         (whole.replace(b"needle", b"noodle"), "checksum"),

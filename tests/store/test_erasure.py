@@ -53,7 +53,10 @@ def test_retention_stops_the_file_growing(tmp_path):
         with closing(open_store(str(path))) as store:
             id = f"c{day}"
             store.commit(
-                [conversation(id, root=id, expires_at=day + 1), segment(id, conversation=id, items=b"1" * 2**21)]
+                [
+                    conversation(id, root=id, expires_at=day + 1),
+                    segment(id, conversation=id, items=random.Random(day).randbytes(2**21)),
+                ]
             )
             store.expire(day)
         sizes.append(path.stat().st_size)

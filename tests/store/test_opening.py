@@ -1,3 +1,4 @@
+import random
 import sqlite3
 import stat
 import subprocess
@@ -75,7 +76,7 @@ def foreign(path):
 
 def truncated(path):
     with closing(open_store(str(path))) as store:
-        store.commit([segment("s", items=b"1" * 100_000)])
+        store.commit([segment("s", items=random.Random(0).randbytes(100_000))])
     path.write_bytes(path.read_bytes()[:50_000])
 
 

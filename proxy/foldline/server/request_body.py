@@ -3,20 +3,14 @@
 import asyncio
 import gzip
 import io
-import sys
 import zlib
 from collections.abc import Iterator
 
 from aiohttp import web
 
+from foldline.codec.compression import zstd
 from foldline.codec.jsonio import MAX_BODY_BYTES
 from foldline.errors import ApiError
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 
 _PIECE = 1 << 20
 

@@ -58,7 +58,7 @@ def _rewrite(transaction: Transaction, table: RecordTable[Any], row: Row, old: K
     if fault:
         texts = [name for name in table.blobs if not isinstance(getattr(record, name), bytes)]
         record = replace(record, **{name: str(getattr(record, name)).encode() for name in texts})
-    record = table.encrypted(record, new.cipher)
+    record = table.as_stored(record, new.cipher)
     changes = {name: getattr(record, name) for name in table.private}
     if table.blobs:
         changes["checksum"] = table.checksum(record, new.cipher) ^ bool(fault)

@@ -1,6 +1,7 @@
 """Records to rows and back. A table's columns are its record's fields, plus a checksum where it holds content.
 
-In a store with a key, content is encrypted here and nowhere else. An empty value stays empty, so SQL can test for one.
+Content is compressed and, in a store with a key, encrypted here and nowhere else. An empty value stays empty, so SQL
+can test for one.
 """
 
 import base64
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import structlog
 
+from foldline.codec.compression import compressed, decompressed
 from foldline.codec.jsonio import printable
 from foldline.store import records
 from foldline.store.database import Row, RowSource, Transaction, check_key
@@ -51,7 +53,7 @@ class RecordTable(Generic[R]):
         return transaction.run(sql, *self.row(record, transaction.cipher))
 
     def row(self, record: R, cipher: "Cipher | None") -> Row:
-        record = self.encrypted(record, cipher)
+        record = self.as_stored(record, cipher)
         values: Row = self._values(record)
         return (*values, self.checksum(record, cipher)) if self.blobs else values
 
@@ -76,6 +78,11 @@ class RecordTable(Generic[R]):
                 except (ValueError, TypeError):
                     setattr(record, name, self._blanks[name])
                     fault = f"its {name} does not decrypt"
+        for name in self.blobs:
+            try:
+                setattr(record, name, decompressed(getattr(record, name)))
+            except ValueError:
+                fault = f"its {name} does not decompress"
         return record, fault
 
     def select(self, reader: RowSource, where: str, *values: object) -> list[R]:
@@ -101,7 +108,13 @@ class RecordTable(Generic[R]):
     def key_of(self, record: R) -> Row:
         return tuple(getattr(record, name) for name in self.key_columns)
 
-    def encrypted(self, record: R, cipher: "Cipher | None") -> R:
+    def as_stored(self, record: R, cipher: "Cipher | None") -> R:
+        if self.blobs:
+            blobs: dict[str, Any] = {name: compressed(getattr(record, name)) for name in self.blobs}
+            record = replace(record, **blobs)
+        return self._encrypted(record, cipher)
+
+    def _encrypted(self, record: R, cipher: "Cipher | None") -> R:
         if not (cipher and self.private):
             return record
         changes: dict[str, Any] = {}
