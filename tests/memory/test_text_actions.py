@@ -35,6 +35,13 @@ def test_an_observation_is_a_result(action, observation):
     assert errors.startswith("- pytest → ") and FAILED in errors
 
 
+@pytest.mark.parametrize(("last", "answer"), [("Done.", "Done."), ("Ok.", "```bash\nmake\n```")])
+def test_the_answer_is_the_models_own_last_word(last, answer):
+    action = said("```bash\nmake\n```", "assistant") + said("<returncode>0</returncode>")
+    items = said("Build it.") + action + said(last, "assistant") + said("Thanks.")
+    assert [item.text for item in sort_messages(items, ()).of(Voice.MODEL)] == [answer]
+
+
 def test_a_person_may_open_with_the_same_word():
     words = "Observation: the button is blue."
     assert typed(said("Look."), said("What do you see?", "assistant"), said(words)) == ["Look.", words]

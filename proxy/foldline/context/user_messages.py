@@ -22,7 +22,7 @@ _SUMMARY, _OBSERVATION = "summary", "observation"
 _MOST_BLOCKS = 16
 _LAST_TAG = re.compile(r"</[\w-]{1,80}>\Z")
 _LONG_REMARK = 700  # bytes: a message between calls that is this long holds findings or a list of work
-_ACKNOWLEDGEMENT = 12  # characters: aider writes "Ok." for the model after each of its own reports
+_ACKNOWLEDGEMENTS = ("Ok.", "Ok")  # aider writes these for the model after each of its own reports
 
 
 class Voice(Enum):
@@ -79,7 +79,7 @@ class _Sorter:
     def add(self, item: Item) -> None:
         self._opening &= not item.from_model
         if item.kind is Kind.ASSISTANT:
-            if not (self._observed and len(item.text) <= _ACKNOWLEDGEMENT):
+            if not (self._observed and item.text in _ACKNOWLEDGEMENTS):
                 self._spoken.append(item)
             self._mid_turn = False
         elif item.kind in (Kind.CALL, Kind.HOSTED, Kind.RESULT):

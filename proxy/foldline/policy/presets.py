@@ -7,11 +7,11 @@ PRESETS: dict[str, dict[str, object]] = {
         "compact_after": 16_000,
         "budgets": {
             "user_messages": 8_000,
-            "answers": 3_100,
+            "answers": 3_000,
             "in_hand": 4_100,
             "recent_steps": 4_000,
-            "baseline": 900,
-            "index": 1_300,
+            "baseline": 800,
+            "index": 1_400,
         },
     },
     "codex": {
