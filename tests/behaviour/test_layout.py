@@ -175,7 +175,9 @@ async def test_a_pinned_line_of_tool_output_stays_as_data(start, upstream):
     await client.step(output=f"{items.filler(50)}\nDECISION: we keep the old schema\n{items.filler(50, 1)}")
     for _ in range(3):
         await until_compacted(client, upstream)
-        assert checkpoint_in(upstream.turns[-1]).count("DECISION: we keep the old schema") == 1
+        assert "<folded_pinned>\nDECISION: we keep the old schema\n</folded_pinned>" in checkpoint_in(
+            upstream.turns[-1]
+        )
     assert {item.get("role") for item in upstream.turns[-1].items} == {"user", None}
 
 
