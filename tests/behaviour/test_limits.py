@@ -82,14 +82,16 @@ async def test_an_unknown_model_passes_until_it_overflows_and_the_lesson_is_the_
 @pytest.mark.parametrize("stated", [None, 1_000_000])
 async def test_a_history_of_many_windows_is_healed_when_the_limit_is_unknown(start, upstream, form, stated):
     upstream.window, upstream.overflow = WINDOW, form
-    _, client = await start(window=stated)
+    running, client = await start(window=stated)
     await client.send(*items.history(200, STEP, task=TASK))
     assert upstream.turns[-1].items[-1] == client.history[-3]
     assert TASK in upstream.turns[-1].text
     assert SUMMARY in checkpoint_in(upstream.turns[-1])
     spent = len(upstream.calls)
-    await client.grow(12, STEP)
-    assert len(upstream.calls) - spent <= 12 + 4, "the limit that was learned is near the real one"
+    replies = await client.grow(12, STEP)
+    assert sum(bool(call.refusal) for call in upstream.calls[spent:]) <= 1
+    assert len({window_of(reply) for reply in replies}) <= 1 + 4, "at most four more compactions"
+    assert WINDOW * 0.75 <= (await turns(running, conversation_of(replies[-1])))[-1].limit_tokens <= WINDOW
 
 
 def overflow():

@@ -104,7 +104,7 @@ async def test_a_warm_up_with_a_history_past_the_window_is_compacted(start, upst
     await client.send(*items.history(12, STEP), generate=False)
     await client.send()
     assert checkpoint_in(upstream.turns[-1])
-    assert len(upstream.summaries) == 1
+    assert len(upstream.summaries) == 2  # one summary, in two pieces
 
 
 async def test_a_warm_up_that_the_upstream_never_saw_keeps_nothing_for_its_credential(start, upstream, tmp_path):
@@ -300,9 +300,10 @@ async def test_steering_that_failed_never_enters_the_history(steerable, upstream
     socket, reply = steerable
     await socket.steer(reply.response["id"], "Too late.")
     assert (await socket.until("response.steer.failed"))[-1]["steer"]["input"] == "Too late."
+    paid = len(upstream.summaries)
     for _ in range(8):
         reply = await socket.step(reply)
-    assert len(upstream.summaries) == 2
+    assert len(upstream.summaries) > paid, "the history was summarised again"
     assert not any("Too late." in call.text for call in upstream.calls)
 
 
@@ -332,13 +333,15 @@ async def test_the_handshakes_order_to_compact_is_obeyed_once(connect, upstream,
 async def test_a_response_that_was_not_stored_is_unknown_to_the_next_connection(start, upstream, transport, steps):
     _, client = await start(transport)
     previous = (await client.send(*items.history(steps, STEP))).response["id"]
+    paid = len(upstream.summaries)
+    assert bool(paid) == (steps > 1)
     await client.disconnect()
     client.previous = previous
     reply = await client.step(20, check=False)
     assert reply.status == 400
     assert reply.error["code"] == "previous_response_not_found"
     check_one_response(await client.step(20))
-    assert len(upstream.summaries) == (steps > 1)
+    assert len(upstream.summaries) == paid
 
 
 @both_ways

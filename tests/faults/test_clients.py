@@ -81,7 +81,7 @@ async def test_a_summary_outlives_its_client_and_serves_the_retry(upstream, prox
     await asyncio.sleep(0.05)
     gate.open()
     await retry
-    assert [call.cancelled for call in upstream.summaries] == [False]
+    assert [call.cancelled for call in upstream.summaries] == [False, False]  # one summary, in two pieces
     assert SUMMARY in upstream.turns[-1].text
 
 
@@ -107,7 +107,7 @@ async def test_identical_requests_at_once_share_one_summary(upstream, proxy, age
     urls = [(await proxy(window=WINDOW)).url for _ in range(replicas)]
     clients, history = [await agent(urls[at % replicas]) for at in range(8)], items.history(12, 500)
     replies = await asyncio.gather(*(client.send(*history) for client in clients))
-    assert len(upstream.summaries) == 1
+    assert len(upstream.summaries) == 2  # its two pieces
     assert len({reply.headers["x-foldline-window"] for reply in replies}) == 1
     await asyncio.gather(*(client.step() for client in clients))
 
