@@ -79,7 +79,7 @@ async def test_the_update_for_plain_text_never_lies_next_to_the_clients(start, u
     _, client = await start(model="gpt-6", text=STRUCTURED, policy=policy("budgets.recent_steps = 0"))
     steps = [[*items.tool_step(items.filler(STEP, n)), update(reasoning={"effort": "low"})] for n in range(8)]
     await client.send(items.user("Go."), *(item for step in steps for item in step), items.user("Go on."))
-    assert [call.body["text"] for call in upstream.summaries] == [STRUCTURED]
+    assert [call.body["text"] for call in upstream.summaries] == [STRUCTURED] * 2  # one for each piece
     assert SUMMARY in checkpoint_in(upstream.turns[-1])
 
 
@@ -110,7 +110,7 @@ async def test_a_summary_request_without_tools_has_no_tool_choice(start, upstrea
     if tools is None:
         del client.fields["tools"]
     await client.send(*items.history(12, STEP))
-    assert ["tool_choice" in call.body for call in upstream.summaries] == [False]
+    assert ["tool_choice" in call.body for call in upstream.summaries] == [False] * 2  # one for each piece
     assert SUMMARY in checkpoint_in(upstream.turns[-1])
 
 
@@ -162,7 +162,7 @@ async def test_words_beside_a_tool_call_are_never_the_summary(start, upstream, c
     await client.send(*items.history(12, STEP))
     assert ASIDE not in upstream.turns[-1].text
     assert [event.implementation for event in await events(running)] == ["baseline"]
-    assert len(upstream.summaries) == 2
+    assert len(upstream.summaries) == 4  # two tries for each of two pieces
 
 
 def lite(transport):
