@@ -3,7 +3,7 @@ import random
 import pytest
 
 from foldline.context.sampling import likely_tokens
-from foldline.formats.items import all_counted, total_tokens
+from foldline.formats.items import total_tokens, uncounted_bytes
 from foldline.formats.responses.items import ResponsesItem, message
 
 TEXTS = ["plain words go here ", "x=f(a[1],b);", "日本語の文章です。", "9f8e7d6c5b4a ", " " * 30]
@@ -27,7 +27,7 @@ def test_a_short_history_is_counted_exactly():
 def test_a_long_history_is_sized_from_a_few_of_its_items(longest):
     items = [message("Do it. " * 5_000), *results(random.Random(longest), 1_500_000, longest)]
     likely = likely_tokens(items)
-    assert sum(all_counted([item]) for item in items) <= 130
+    assert sum(not uncounted_bytes([item]) for item in items) <= 130
     assert likely == pytest.approx(total_tokens(items), rel=0.2)
     assert likely_tokens(items) == likely
 

@@ -38,6 +38,7 @@ class History:
         self.first_output: int | None = None  # where the model first wrote
         self.first_call: int | None = None
         self.has_compaction = False
+        self.tool_secrets: tuple[tuple[int, tuple[str, str]], ...] = ()  # of its items, each with its item's position
         self.expanded_from = ""  # if a compaction item of Foldline's was opened for it: that item's conversation
 
     def __len__(self) -> int:
@@ -109,6 +110,7 @@ class History:
         shorter.weight -= sum([item.size + _ITEM_WEIGHT for item in self.items[length:]])
         shorter.first_output = self.first_output if (self.first_output or 0) < length else None
         shorter.first_call = self.first_call if (self.first_call or 0) < length else None
+        shorter.tool_secrets = tuple(found for found in self.tool_secrets if found[0] < length)
         return shorter
 
     def emptied(self) -> "History":
@@ -140,6 +142,8 @@ class History:
         if self.first_call is None and item.call_id:
             self.first_call = len(self.items)
         self.has_compaction |= item.kind is Kind.COMPACTION
+        if secrets := item.tool_secrets:
+            self.tool_secrets += tuple((len(self.items), named) for named in secrets)
 
 
 def _advanced(head: bytes, item: Item) -> bytes:

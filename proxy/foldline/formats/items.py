@@ -360,8 +360,8 @@ def total_tokens(items: Iterable[Item]) -> int:
     return sum([item._tokens if item._tokens >= 0 else item.tokens for item in items])
 
 
-def all_counted(items: Iterable[Item]) -> bool:
-    return not [item for item in items if item._tokens < 0]
+def uncounted_bytes(items: Iterable[Item]) -> int:
+    return sum([item.size for item in items if item._tokens < 0])
 
 
 def most_tokens(items: Iterable[Item]) -> int:

@@ -9,11 +9,12 @@ from foldline.context import recall, rules, sampling, sizes
 from foldline.context.sizes import NO_LIMIT, Size
 from foldline.context.view import View
 from foldline.formats.envelope import Changes
-from foldline.formats.items import Item, Kind, all_counted, image_surplus, most_tokens, total_tokens
+from foldline.formats.items import Item, Kind, image_surplus, most_tokens, total_tokens, uncounted_bytes
 from foldline.state.request import Request
 from foldline.store.records import Record
 
 _FAR_PAST = 2  # times the window
+_QUICKLY_COUNTED = 16_000  # bytes
 
 
 class Ceiling(NamedTuple):
@@ -68,7 +69,7 @@ class Prompt:
         if (
             far
             and self.request.can_compact
-            and not all_counted(items)
+            and uncounted_bytes(items) > _QUICKLY_COUNTED
             and (likely := sampling.likely_tokens(items)) > far
         ):
             return likely

@@ -106,6 +106,7 @@ class Request:
 
     @cached_property
     def redact(self) -> Redactor:
-        in_items = [named for item in self.history.preamble + self.history.items for named in item.tool_secrets]
+        in_items = [named for item in self.history.preamble for named in item.tool_secrets]
+        in_items += [named for _, named in self.history.tool_secrets]
         in_tools = secrets_among(self.envelope.tool_secrets + in_items)
         return Redactor(self.settings.redact, [*self.identity.secrets, *in_tools])
