@@ -30,6 +30,7 @@ FACT, JAPANESE = "the vault opens with marmalade sandwiches", "請求書の締�
 
 
 async def fold_facts(client, upstream):
+    upstream.queue(items.function_call("shell", command="vault status"))  # a file's lines may stay in the checkpoint
     await client.step()
     await client.step(output=f"{items.filler(100)}\n{FACT}\n{items.filler(100, 1)}\n{JAPANESE}\n")
     await until_compacted(client, upstream)
