@@ -153,8 +153,8 @@ def _advanced(state: bytes, item: Item) -> bytes:
 def _content(item: Item, state: bytes) -> tuple[bytes, int]:
     """The hash is salted with the outline, so that the store alone can't confirm a guess at an item."""
     if item.kind is Kind.RESULT:
-        is_text = item.size <= BULKY_BYTES and not any(item.media)
-        text = _without_reminders(item.text) if is_text else ""
+        text = item.text if item.size <= BULKY_BYTES else ""
+        text = _without_reminders(text) if text and not any(item.media) else ""
         return digest(state, _encoded(text) or item.fingerprint)[:8], item.size
     if item.kind not in _MESSAGES:
         return bytes(8), 0

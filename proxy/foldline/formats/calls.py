@@ -78,10 +78,12 @@ def leaves(value: object, key: str = "") -> Iterator[tuple[str, object]]:
 
 
 def _redacted(value: object, redact: Redact, depth: int) -> object:
-    if isinstance(value, dict | list) and not depth:
+    if isinstance(value, str):
+        return redact(value)
+    if not depth and isinstance(value, dict | list):
         return redact(unescaped(jsonio.dumps(value).decode()))
     if isinstance(value, dict):
         return {redact(key): _redacted(part, redact, depth - 1) for key, part in value.items()}
     if isinstance(value, list):
         return [_redacted(part, redact, depth - 1) for part in value]
-    return redact(value) if isinstance(value, str) else value
+    return value

@@ -36,6 +36,8 @@ class Kind(Enum):
     REFERENCE = auto()  # stands for an item stored upstream
     OTHER = auto()
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every pass over a history calls it
+
 
 MODEL_KINDS = frozenset({Kind.ASSISTANT, Kind.REASONING, Kind.CALL, Kind.HOSTED, Kind.REFERENCE})
 
@@ -152,7 +154,11 @@ class Item(ABC):
     @property
     def text(self) -> str:
         """All that the model can read in it."""
-        return "\n".join(part for part in self._contents(self._readable()) if isinstance(part, str))
+        contents = list(self._contents(self._readable()))
+        texts = [part for part in contents if isinstance(part, str)]
+        if len(texts) == len(contents):
+            self._media = _NO_MEDIA  # this saves a search
+        return "\n".join(texts)
 
     @property
     def tokens(self) -> int:

@@ -42,6 +42,8 @@ def spelled(state: State, path: str) -> str:
 
 def _inferred(state: State, intent: Intent) -> str:
     for new in [*intent.files, *(path for check in intent.checks for path in check.paths)]:
+        if "/" not in new:  # it can be neither a whole path nor a telling part of one
+            continue
         known = [*state.changed, *state.read]
         # A relative path can only be explained by an absolute one, and most agents never use any.
         for old in known if new.startswith("/") or "\n/" in "\n".join(["", *known]) else ():

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable
+from functools import lru_cache
 
 from foldline.codec.jsonio import Json, as_list, as_object, as_text
 from foldline.context.memory import documents, shell
@@ -30,7 +31,7 @@ _STEP_TEXT = ("step", "content", "title", "subject", "task", "text", "descriptio
 
 def intent_of(call: Call, folder: str) -> Intent:
     arguments = plain_keys(call.arguments)
-    verbs = " ".join(_NAME_WORD.findall(call.name[:200])).lower()
+    verbs = _verbs(call.name[:200])
     intent = _generic(call, verbs)
     intent.steps = checklist(as_text(arguments.get("taskprogress")))  # Cline adds its list to any call
     if where := _first(arguments, ("workdir", "cwd", "workingdirectory")):
@@ -56,6 +57,7 @@ def intent_of(call: Call, folder: str) -> Intent:
     elif (paths := _paths(arguments)) and (effect := _effect(arguments, verbs)):
         files = {shell.resolve(folder, path): effect for path in paths}
         _on_files(intent, call, "read" if effect == "read" else "change", files)
+    intent.label = intent.label or f"{one_line(call.name, 80)}({short_json(call.arguments, 220)})"
     intent.loads = documents.loaded_by(verbs, intent)
     return intent
 
@@ -71,15 +73,20 @@ def checklist(text: str) -> list[PlanStep]:
     return steps if len(steps) > 1 else []
 
 
+@lru_cache(1_024)
+def _verbs(name: str) -> str:
+    return " ".join(_NAME_WORD.findall(name)).lower()
+
+
 def _generic(call: Call, verbs: str) -> Intent:
-    name = one_line(call.name, 80)
+    """It has no label yet: most calls get a better one than their arguments."""
     ids = {key: value for key, value in call.arguments.items() if ID_KEY.search(key)}
     looks = _LOOKING.search(verbs) and not _CHANGING.search(verbs)
     return Intent(
         "look" if looks else "act",
-        label=f"{name}({short_json(call.arguments, 220)})",
-        subject=f"{name} {short_json(list(ids.values())[:1], 100)}",
-        handles=[one_line(str(value), 80) for _, value in leaves(ids)][:4],
+        label="",
+        subject=f"{one_line(call.name, 80)} {short_json(list(ids.values())[:1], 100) if ids else '[]'}",
+        handles=[one_line(str(value), 80) for _, value in leaves(ids)][:4] if ids else [],
     )
 
 
@@ -90,13 +97,17 @@ def _on_files(intent: Intent, call: Call, purpose: Purpose, files: dict[str, str
 
 
 def _first(arguments: Json, keys: Iterable[str]) -> str:
-    return next((text for key in keys if (text := as_text(arguments.get(key)))), "")
+    for key in keys:
+        if key in arguments and (text := as_text(arguments[key])):
+            return text
+    return ""
 
 
 def _patched_files(call: Call, arguments: Json, folder: str) -> dict[str, str]:
-    if _paths(arguments):
-        return {}  # a patch that is being saved, not applied
-    found = (match for _, text in leaves(call.arguments) for match in PATCHED_FILE.findall(as_text(text)))
+    texts = [text for _, text in leaves(call.arguments) if isinstance(text, str) and ("*** " in text or "+++ " in text)]
+    if not texts or _paths(arguments):  # with a path, it is a patch that is being saved, not applied
+        return {}
+    found = (match for text in texts for match in PATCHED_FILE.findall(text))
     return {shell.resolve(folder, path.strip()): _PATCH_EFFECTS.get(verb, "edited") for verb, path in found}
 
 
@@ -109,7 +120,7 @@ def command_of(arguments: Json) -> str:
     if isinstance(given, list):
         words = [str(word) for word in given]
         return words[2] if len(words) == 3 and words[1].lower() in ("-c", "-lc", "-command") else shlex.join(words)
-    is_editor_verb = _paths(arguments) and " " not in as_text(given)
+    is_editor_verb = " " not in as_text(given) and _paths(arguments)
     return "" if is_editor_verb else as_text(given)
 
 
@@ -158,6 +169,8 @@ def _question(call: Call, verbs: str) -> str:
 
 def _paths(arguments: Json) -> list[str]:
     given = {key: value for key, value in arguments.items() if _PATH_KEY.fullmatch(key)}
+    if not given:
+        return []
     return [path for key, path in leaves(given) if isinstance(path, str) and path and _PATH_KEY.fullmatch(key)]
 
 

@@ -22,7 +22,8 @@ _EXIT = re.compile(
 )
 _RUNNING = re.compile(r"^(?:\w+ ){0,3}(?:running|started) [\w ]{0,30}?\b(?:id|pid):? ([\w-]{1,60})", re.I | re.M)
 _ENVELOPE_KEY = re.compile(r"\b(?:output|stdout|stderr|exit_?code|return_?code)\b", re.I)
-_OUTPUT_STARTS = re.compile(r"^(?:Output:|<output>|<stdout>)\r?$", re.M)
+_OUTPUT_MARKS = ("Output:", "<output>", "<stdout>")
+_OUTPUT_STARTS = re.compile(rf"^(?:{'|'.join(_OUTPUT_MARKS)})\r?$", re.M)
 _REFUSAL = re.compile(
     r"\W{0,3}(?:\w+\W{1,3}){0,2}?user (?:has )?(?:rejected|denied|declined|refused|cancell?ed|does(?:n't| not) want)"
     r"|[^\n]{0,80}\b(?:rejected|denied|declined|aborted|cancell?ed|interrupted) by (?:the )?user",
@@ -70,7 +71,7 @@ class CallResult:
 
 def outcome_of(result: Result, purpose: Purpose, redact: Redact) -> CallResult:
     outcome = CallResult(result.text, decoded(result.text, redact), result.exit_code)
-    if purpose == "run" and not _ENVELOPE_KEY.search(" ".join(as_object(outcome.data))):
+    if purpose == "run" and outcome.data is not None and not _ENVELOPE_KEY.search(" ".join(as_object(outcome.data))):
         outcome.data = None  # JSON that the command printed
     if purpose == "read":
         pass  # the output is the file's content, so a status in it is not this call's
@@ -79,11 +80,12 @@ def outcome_of(result: Result, purpose: Purpose, redact: Redact) -> CallResult:
     elif result.exit_code is None:
         _read_edges(outcome)
     start = outcome.text[:_EDGE].lstrip()
+    names_user = "user" in start.lower()
     if result.approved is not None:
         outcome.verdict = "approved" if result.approved else "refused"
-    elif outcome.exit_code != 0 and _REFUSAL.match(start) and _ABOUT_THE_CALL.search(start[:160]):
+    elif names_user and outcome.exit_code != 0 and _REFUSAL.match(start) and _ABOUT_THE_CALL.search(start[:160]):
         outcome.verdict = "refused"
-    elif _APPROVAL.match(start):
+    elif names_user and _APPROVAL.match(start):
         outcome.verdict = "approved"
     is_content = purpose in ("read", "run") and len(outcome.text) > _EDGE  # a log may well start with an error
     if result.failed or (outcome.exit_code is None and not is_content and _TOOL_ERROR.match(start)):
@@ -132,7 +134,8 @@ def _read_fields(outcome: CallResult, given: Json, purpose: Purpose) -> None:
 
 def _read_edges(outcome: CallResult) -> None:
     text = outcome.text.strip()
-    mark = _OUTPUT_STARTS.search(text, 0, _SCANNED)
+    is_marked = any(each in text for each in _OUTPUT_MARKS)  # many times quicker than the pattern
+    mark = _OUTPUT_STARTS.search(text, 0, _SCANNED) if is_marked else None
     first, _, rest = text.partition("\n")
     body, _, last = text.rpartition("\n")
     places = [(first, rest), (last, body)]

@@ -56,7 +56,7 @@ def parse(command: str, folder: str) -> CommandLine:
 
 
 def without_heredocs(command: str) -> str:
-    return _HEREDOC.sub(r"\2", command)
+    return _HEREDOC.sub(r"\2", command) if "<<" in command else command
 
 
 def resolve(folder: str, path: str) -> str:

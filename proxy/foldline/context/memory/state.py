@@ -106,6 +106,8 @@ def put(entries: dict[str, V], key: str, value: V, limit: int) -> None:
 
 def one_line(text: str, limit: int) -> str:
     """`text` as at most `limit` characters that can't break a line or hide anything."""
+    if len(text) <= limit and text.isprintable() and "  " not in text:  # most words and paths
+        return text.strip()
     start = text[: limit * 8]
     line = _UNPRINTABLE.sub("?", " ".join(_COLOURS.sub("", start).split()))
     return line if len(line) <= limit and len(start) == len(text) else line[: limit - 1] + "…"

@@ -126,7 +126,8 @@ class ResponsesItem(Item):
             fields.pop("result", None)  # base64, not text
         if "tools" in fields:
             fields["tools"] = [as_object(tool).get("name") for tool in as_list(fields["tools"])]
-        texts = [value for name in _OUTPUT_FIELDS for value in self._output_texts(fields.get(name)) if value]
+        outputs = [fields[name] for name in _OUTPUT_FIELDS if name in fields]
+        texts = [text for output in outputs for text in self._output_texts(output) if text]
         outcomes = [as_object(as_object(part).get("outcome")) for part in as_list(fields.get("output"))]
         codes = [code for outcome in outcomes if type(code := outcome.get("exit_code")) is int]
         timed_out = any(outcome.get("type") == "timeout" for outcome in outcomes)
