@@ -40,8 +40,8 @@ class Unknown(NamedTuple):
 
 Event = Seen | Replaced | Unknown
 
-_NUMBERED = re.compile(r" *(\d{1,7})(?:→|\t|: | \| ?|\||:$|$)(.*)")
-_NUMBERED_BY_SPACES = re.compile(r" *(\d{1,7})(?:  | ?$)(.*)"), re.compile(r" *(\d{1,7})(?: (?!\|)|$)(.*)")
+_NUMBERED = re.compile(r" {0,12}(\d{1,7})(?:→|\t|: | \| ?|\||:$|$)(.*)")
+_NUMBERED_BY_SPACES = re.compile(r" {0,12}(\d{1,7})(?:  | ?$)(.*)"), re.compile(r" {0,12}(\d{1,7})(?: (?!\|)|$)(.*)")
 _NOTICE = re.compile(
     r"\n{0,2}(?:<system-reminder>.*"
     r"|\n(?:\.\.\. )?[(\[](?:\d+ more lines|Showing lines|End of file|File has more)[^\n]{0,200}+\s{0,9})\Z",
