@@ -139,12 +139,13 @@ async def test_racing_branches_see_nothing_of_each_other(upstream, proxy, agent,
 
 @pytest.mark.also_through("intercepted")
 async def test_a_slow_reader_holds_back_the_upstream_and_nobody_else(upstream, proxy, agent):
-    every, written = response_events(), []
-    delta, count = encoded([every[3] | {"delta": "x" * 100_000}]), 600
+    every, written, enough = response_events(), [], asyncio.Event()
+    delta = encoded([every[3] | {"delta": "x" * 100_000}])
+    most = 1_500  # the kernel may buffer tens of megabytes at each hop
 
     async def flood(call):
         answer = await stream(call, encoded(every[:3]))
-        for _ in range(count):
+        while len(written) < most and not enough.is_set():
             written.append(await answer.write(delta))
         await answer.write(encoded(every[-1:]))
         return answer
@@ -153,9 +154,12 @@ async def test_a_slow_reader_holds_back_the_upstream_and_nobody_else(upstream, p
     slow, other = await agent(started.url), await agent(started.url)
     upstream.intercept = lambda call: flood(call) if call.body.get("input") == "Flood." else None
     async with slow.session.post(f"{slow.url}/responses", json=slow.fields | {"input": "Flood."}) as answer:
-        await other.grow(10)
-        assert len(written) < count / 2
-        assert await answer.read() == encoded(every[:3]) + delta * count + encoded(every[-1:])
+        seen = -1
+        while seen < (seen := len(written)):
+            await other.grow(10, 10)
+        assert 0 < seen < most
+        enough.set()
+        assert await answer.read() == encoded(every[:3]) + delta * len(written) + encoded(every[-1:])
 
 
 @pytest.mark.also_through("intercepted")
