@@ -255,6 +255,25 @@ async def test_before_a_checkpoint_the_model_gets_what_the_client_sent(start, up
     assert [each.turns for each in await conversations(running)] == [7]
 
 
+@pytest.mark.parametrize("has_marks", [True, False])
+async def test_a_restart_stores_only_the_marks_that_are_missing(start, upstream, monkeypatch, has_marks):
+    monkeypatch.setattr("foldline.state.continuity._HEAVY_BYTES", 0)
+    upstream.script = plain_call
+    running, client = await start("history")
+    await work(client, 8, tokens=20)
+    await running.flush()
+    if not has_marks:  # as in a store that an earlier release wrote
+        running.store.database.run("DELETE FROM history_hashes")
+    running = await restart(start, running, client)
+    await client.step(20)
+    await running.flush()
+    [(size,)] = running.store.database.rows("SELECT length(marks) FROM history_hashes ORDER BY at DESC LIMIT 1")
+    assert (size < 200) == has_marks
+    outputs(client)[0]["output"] = CLEARED
+    await client.step(20)
+    assert [each.turns for each in await conversations(running)] == [10]
+
+
 def reminder(text):
     return f"<system-reminder>{text}</system-reminder>"
 

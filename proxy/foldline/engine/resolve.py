@@ -108,7 +108,7 @@ class Resolver:
             allows_recall=loaded.allows_recall,
             is_on_trial=history.account != account and account not in self._accounts.accepted,
         )
-        await continuity.trace_ahead(request)
+        await continuity.trace_ahead(request, self._store)
         return request, source
 
     async def _read(self, incoming: Incoming, empty: History) -> tuple[Body, Body | None]:

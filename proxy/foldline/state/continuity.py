@@ -7,6 +7,7 @@ an account the outline is enough. From another account it must also hold ids tha
 import asyncio
 import time
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -85,12 +86,28 @@ class Continuity:
         self._repairs.clear()
 
 
-async def trace_ahead(request: Request) -> None:
+async def trace_ahead(request: Request, store: AsyncStore) -> None:
     """Most requests are traced once they have been answered. A large one would hold up the event loop then."""
     history, state = request.history, request.conversation
     new = history.items[state.place.position if state.place else 0 :]
-    if sum(map(outline.effort, new)) > _HEAVY_BYTES:
-        state.traced = await asyncio.to_thread(_trace, request, state)
+    if not any(effort > _HEAVY_BYTES for effort in accumulate(map(outline.effort, new))):
+        return
+    if not state.place and (point := await asyncio.to_thread(_at_stored_turn, request)):
+        is_marked = await store.read(continuity.reaches, store.sync.database, point.conversation, point.state[:8])
+        state.place = point if is_marked else None
+    state.traced = await asyncio.to_thread(_trace, request, state)
+
+
+def _at_stored_turn(request: Request) -> TracePoint | None:
+    """After a restart or a move, the marks up to the last stored turn need not be made and stored again."""
+    history, state = request.history, request.conversation
+    turn = state.stored_turn
+    if not (turn and turn.conversation == state.record.id):
+        return None
+    if not (end := steps.settled(history.items[: history.position(turn.digest) or 0])):
+        return None
+    outlined = outline.states(history.items[:end], request.outline_key)[-1]
+    return TracePoint(state.record.id, end, history.digest_at(end), outlined)
 
 
 def history_hashes(request: Request, output: Sequence[Item]) -> HistoryHashes:

@@ -34,6 +34,12 @@ def marks(reader: RowSource, conversation: str) -> list[bytes]:
     return [row.marks for row in rows]
 
 
+def reaches(reader: RowSource, conversation: str, key: bytes) -> bool:
+    """Whether a conversation has marks up to this key of its outline."""
+    select = "SELECT 1 FROM history_hashes WHERE outline = ? AND conversation = ? LIMIT 1"
+    return bool(reader.rows(select, key, conversation))
+
+
 def of_session(reader: RowSource, session: str) -> Conversation | None:
     """A session's latest conversation. A side request, such as for a title, has one turn and no parent."""
     latest = "session <> '' AND session = ? ORDER BY (turns > 1 OR parent <> '') DESC, updated_at DESC"
