@@ -117,18 +117,18 @@ def test_the_limit_on_values_is_exact_across_pieces(items, style, piece):
             read_request(data, RESPONSES)
 
 
-# Outlines
+# Sketches
 
 
 @fuzz(150)
 @given(st.lists(moves, min_size=2, max_size=8))
-def test_an_outline_gives_the_request_that_the_plain_path_gives(planned):
+def test_a_sketch_gives_the_request_that_the_plain_path_gives(planned):
     cache = body_cache.BodyCache(1 << 20)
-    with patch.multiple(body_cache, _OUTLINED_BYTES=0, _BULKY_BODY=0, BULKY_BYTES=0):
+    with patch.multiple(body_cache, _SKETCHED_BYTES=0, _BULKY_BODY=0, BULKY_BYTES=0):
         for data in sequence(planned):
             match = cache.match(data, History("account"))
-            body, outlined = meaning(body_cache.read, data, History("account"), SEALS.absorb, match)
-            assert outlined == meaning(body_cache.read_plain, data, History("account"), SEALS.absorb)[1], data
+            body, sketched = meaning(body_cache.read, data, History("account"), SEALS.absorb, match)
+            assert sketched == meaning(body_cache.read_plain, data, History("account"), SEALS.absorb)[1], data
             assert cache.match(data, History("another account")) is None
             if body:
                 cache.remember(body, match and match.known)

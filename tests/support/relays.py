@@ -16,6 +16,12 @@ async def splice(near, far):
 
 @contextlib.asynccontextmanager
 async def listening(handler):
-    server = await asyncio.start_server(handler, "127.0.0.1", 0)
+    running = set()  # the loop holds tasks weakly, and one whose reading is paused has no other owner
+
+    def accept(reader, writer):
+        running.add(task := asyncio.create_task(handler(reader, writer)))
+        task.add_done_callback(running.discard)
+
+    server = await asyncio.start_server(accept, "127.0.0.1", 0)
     with contextlib.closing(server):
         yield server.sockets[0].getsockname()[1]
