@@ -43,6 +43,7 @@ def _edit(path: str, old: str, new: str, finding: str) -> _Move:
 _EXACT_TAX = "    return (net * rate_for(country)).quantize(CENT, ROUND_HALF_UP)"
 _MOVES: tuple[_Move | str, ...] = (
     _shell("pwd"),
+    _shell("ticket show INV-2041"),
     _shell("git ls-files"),
     _read("docs/rounding.md", "docs/rounding.md says: no floats, and tax is rounded half up for each line."),
     _shell("pytest -v", "The bug reproduces in test_half_cent_rounds_up."),
