@@ -19,7 +19,7 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from foldline.context.history import History
-from foldline.formats.body import Span, check_count, read_envelope, read_items, read_request
+from foldline.formats.body import ItemSpan, check_count, read_envelope, read_items, read_request
 from foldline.formats.envelope import Envelope
 from foldline.formats.items import BULKY_BYTES, Item, Kind, Sketch, by_source
 
@@ -127,7 +127,13 @@ def _read_rest(data: bytes, match: Match, absorb: Absorb) -> Body:
 
 
 def _body(
-    data: bytes, envelope: Envelope, base: History, spans: list[Span], start: int, repeated: Boundaries, absorb: Absorb
+    data: bytes,
+    envelope: Envelope,
+    base: History,
+    spans: list[ItemSpan],
+    start: int,
+    repeated: Boundaries,
+    absorb: Absorb,
 ) -> Body:
     items = [span.item for span in spans]
     check_count(len(base) + len(items))
@@ -140,7 +146,7 @@ def _body(
     return Body(data, envelope, history, items, asks_compaction)
 
 
-def _boundaries(data: bytes, start: int, repeated: Boundaries, spans: list[Span], length: int) -> Boundaries:
+def _boundaries(data: bytes, start: int, repeated: Boundaries, spans: list[ItemSpan], length: int) -> Boundaries:
     """Counted back from the end, because a compaction item may have become many items."""
     offsets, lengths, later = array("q"), array("q"), 0
     for item, end in reversed(spans):
@@ -157,7 +163,7 @@ def _boundaries(data: bytes, start: int, repeated: Boundaries, spans: list[Span]
     return Boundaries(repeated.offsets + offsets[::-1], repeated.lengths + lengths[::-1])
 
 
-def _leading(spans: Iterable[Span]) -> list[Span]:
+def _leading(spans: Iterable[ItemSpan]) -> list[ItemSpan]:
     return list(takewhile(lambda span: span.item.leads, spans))
 
 

@@ -15,7 +15,7 @@ MAX_ITEMS = 1_000_000
 _SMALL_ITEM = 1_000  # bytes
 
 
-class Span(NamedTuple):
+class ItemSpan(NamedTuple):
     """An item, and the byte of the body at which the element that holds it ends."""
 
     item: Item
@@ -29,13 +29,13 @@ class _Parsed(NamedTuple):
     raw: bytes
     end: int
 
-    def spans(self, format: Format) -> list[Span]:
-        return [Span(item, self.end) for item in format.split(self.raw, jsonio.check_depth(self.value, self.raw))]
+    def spans(self, format: Format) -> list[ItemSpan]:
+        return [ItemSpan(item, self.end) for item in format.split(self.raw, jsonio.check_depth(self.value, self.raw))]
 
 
-def read_request(body: bytes, format: Format, sketches: Sequence[Sketch] = ()) -> tuple[Envelope, list[Span]]:
+def read_request(body: bytes, format: Format, sketches: Sequence[Sketch] = ()) -> tuple[Envelope, list[ItemSpan]]:
     """Raises ValueError if `body` isn't a JSON object. An item isn't parsed if the sketch in its place is of it."""
-    found: list[Span | _Parsed] = []
+    found: list[ItemSpan | _Parsed] = []
 
     def read_history(reader: Reader) -> None:
         found.clear()
@@ -43,14 +43,14 @@ def read_request(body: bytes, format: Format, sketches: Sequence[Sketch] = ()) -
             check_count(count + 1)
             if count < len(sketches) and (item := sketches[count].item_at(body, reader.at)):
                 reader.skip(item.size)
-                found.append(Span(item, reader.at))
+                found.append(ItemSpan(item, reader.at))
             else:
                 # A large value is let go at once. Small ones wait, so that too many are refused at little cost.
                 parsed = _Parsed(*reader.value(), reader.at)
                 found.extend(parsed.spans(format) if len(parsed.raw) > _SMALL_ITEM else [parsed])
 
     envelope = _read_fields(body, format, read_history)
-    spans = (span for each in found for span in ([each] if isinstance(each, Span) else each.spans(format)))
+    spans = (span for each in found for span in ([each] if isinstance(each, ItemSpan) else each.spans(format)))
     return envelope, list(spans) if envelope.history_at else []
 
 
@@ -85,7 +85,7 @@ def _read_fields(body: bytes, format: Format, read_history: Callable[[Reader], N
     return format.envelope(encoded, jsonio.check_depth(values, body), history_at)
 
 
-def read_items(body: bytes, format: Format, at: int, *, resumed: bool = False) -> Iterator[Span]:
+def read_items(body: bytes, format: Format, at: int, *, resumed: bool = False) -> Iterator[ItemSpan]:
     """The history's items from byte `at`, which is just inside its bracket or, if `resumed`, just past an element."""
     reader = Reader(body, at)
     for count, _ in enumerate(reader.entries(b"]", resumed=resumed)):
