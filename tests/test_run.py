@@ -84,6 +84,7 @@ async def test_signals_are_passed_on_and_the_proxy_outlasts_them(arguments, upst
         "for _ in wanted: name = signal.sigwait(wanted).name; ask(name); print(name, flush=True)"
     )
     pipes = {"stdout": asyncio.subprocess.PIPE, "start_new_session": True, "env": clean_environment()}
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     process = await asyncio.create_subprocess_exec(FOLDLINE, *arguments, "--", sys.executable, "-c", script, **pipes)
     try:
         assert await process.stdout.readline() == b"ready\n"
