@@ -93,3 +93,16 @@ async def test_forcing_it_again_and_again_buys_one_call_each(start, upstream, ag
         await (await agent(running.url, user=f"user {seed}")).send(*history(30, seed))
         bought.append(len(upstream.summaries) - before)
     assert min(bought[:4]) > 1 and bought[4:] == [1, 1]
+
+
+@pytest.mark.parametrize("transport", WHOLE)
+@pytest.mark.parametrize("producer", ["baseline", "summary"])
+async def test_a_history_whose_size_is_sampled_fits_at_once(start, upstream, monkeypatch, transport, producer):
+    monkeypatch.setattr("foldline.context.sampling._COUNTED_BYTES", 1_000)
+    monkeypatch.setattr("foldline.context.sampling._SAMPLES", 16)
+    running, client = await start(transport, policy=policy(f'producer = "{producer}"'))
+    await client.send(*history(60))
+    await running.flush()
+    assert "ledger59x" in upstream.turns[-1].text and not upstream.refusals
+    [(before,)] = running.store.database.rows("SELECT tokens_before FROM checkpoints")
+    assert 4 * WINDOW < before < 10 * WINDOW
