@@ -18,7 +18,8 @@ import aiohttp
 from benchmarks.client import BenchmarkError
 
 FOLDLINE = str(Path(sys.executable).with_name("foldline"))
-_HEADERS = {"authorization": "Bearer sk-bench", "content-type": "application/json"}
+# The key must look real: beside a placeholder, each new value of an unknown header makes another account.
+_HEADERS = {"authorization": "Bearer sk-bench-7f3a9c41d2e85b60a7c3f19e4d8b2a65", "content-type": "application/json"}
 _PEER_THRESHOLD = 100 / 128  # of the window: where the peer is told to compact
 _START_SECONDS = 60
 
