@@ -2,7 +2,8 @@
 
     python -m tests.compat.freeze tests/compat/format-N
 
-The tests take up every such folder. One that exists is never written again. `format-1` is from commit dd22f7e.
+The tests take up every such folder. One that exists is never written again. `format-1` is from commit dd22f7e, and
+`format-2` from cf2c97c.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from pathlib import Path
 
 from tests.behaviour import helpers
 from tests.compat import identities
-from tests.compat.frozen import MCP_SECRETS, UPSTREAM, at_frozen_address
+from tests.compat.frozen import CODE, MCP_SECRETS, RULES, STORE_KEY, UPSTREAM, at_frozen_address
 from tests.support import items
 from tests.support.agent import Agent
 from tests.support.proxies import eventually, served
@@ -41,11 +42,11 @@ class Stage:
         self.store, self.scenes = scratch / "store.db", {}
 
     @contextlib.asynccontextmanager
-    async def proxy(self, window, policy):
+    async def proxy(self, window, policy, env=None):
         self.settings, self.upstream.window = {"window": window, "policy": policy}, window
         (path := self.scratch / "policy.toml").write_text(policy)
         async with served(
-            UPSTREAM, self.scratch, "--store", self.store, "--window", window, "--policy", path
+            UPSTREAM, self.scratch, "--store", self.store, "--window", window, "--policy", path, env=env
         ) as server:
             self.url = server.url
             yield
@@ -71,6 +72,13 @@ class Stage:
         held = {"responses": list(map(dataclasses.asdict, newest)), "conversations": account.conversations}
         given = {"given": self.upstream.turns[-1].items, "summary": self.upstream.summarise(None), "upstream": held}
         self.scenes[name] = copy.deepcopy(self.settings | state | seen | given | more)
+
+    def save(self, folder):
+        (folder / "scenes").mkdir(parents=True)
+        for name, scene in self.scenes.items():
+            write(folder / "scenes" / f"{name}.json", scene)
+        assert not self.store.with_name("store.db-wal").exists()
+        shutil.copyfile(self.store, folder / "store.sqlite")
 
     def has_draft(self):
         with contextlib.closing(sqlite3.connect(self.store)) as store:
@@ -104,7 +112,7 @@ async def checkpoints(stage):
 
 
 async def recalls(stage):
-    for name, transport in (("recall", "history"), ("disguised", "chain")):
+    for name, transport in (("recall", "history"), ("disguised", "chain"), ("chat", "chat"), ("messages", "messages")):
         client = await stage.compacted(name, transport)
         rounds = (
             [items.assistant("One moment."), helpers.recall_call("ledger")],
@@ -114,6 +122,22 @@ async def recalls(stage):
         reply = await client.step(20)
         assert helpers.recalled(stage.upstream.turns[-1])
         stage.keep(name, client, shown=reply.response)
+
+
+async def working(stage):
+    """The checkpoint shows a file of instructions, and the code in hand."""
+    client = await stage.client("working")
+    stage.upstream.queue(*(items.function_call("shell", command=f"cat {path}") for path in ("AGENTS.md", "app.py")))
+    await client.step()
+    await client.step(output=RULES)
+    stage.upstream.queue(items.function_call("shell", command="pytest tests/test_ledger.py"))
+    await client.step(output=CODE)
+    stage.upstream.script, usual = lambda call: items.function_call("shell", command="make"), stage.upstream.script
+    await client.step(output=f"Exit code: 1\n{helpers.ERROR}")
+    await helpers.until_compacted(client, stage.upstream)
+    stage.upstream.script = usual
+    assert all(text in helpers.checkpoint_in(stage.upstream.turns[-1]) for text in (RULES, CODE, helpers.ERROR))
+    stage.keep("working", client)
 
 
 async def background(stage):
@@ -143,7 +167,7 @@ async def play(stage):
     async with stage.proxy(8_000, "[defaults]\nbackground = true"):
         await draft(stage)
     async with stage.proxy(helpers.WINDOW, helpers.IN_ORDER):
-        for scenes in (checkpoints, recalls, background, sealed):
+        for scenes in (checkpoints, recalls, working, background, sealed):
             await scenes(stage)
     async with stage.proxy(helpers.WINDOW, identities.GATEWAY):
         return [await identities.conversation_opened_by(stage.url, caller) for caller in identities.CALLERS]
@@ -152,17 +176,19 @@ async def play(stage):
 async def freeze(folder, scratch):
     async with FakeUpstream() as upstream, at_frozen_address(upstream), contextlib.AsyncExitStack() as stack:
         opened = await play(stage := Stage(upstream, stack, scratch))
+        (scratch / "encrypted").mkdir()
+        encrypted = Stage(upstream, stack, scratch / "encrypted")
+        async with encrypted.proxy(helpers.WINDOW, helpers.IN_ORDER, {"FOLDLINE_STORE_KEY": STORE_KEY}):
+            encrypted.keep("encrypted", await encrypted.compacted("encrypted", "chain"))
     accounts = identities.accounts_of(stage.store, opened)
     callers = [caller | {"account": account} for caller, account in zip(identities.CALLERS, accounts, strict=True)]
     table = {"callers": callers, "account": accounts[1], "items": identities.hashed(accounts[1], identities.ITEMS)}
-    (folder / "scenes").mkdir(parents=True)
+    for scene in stage.scenes.values():
+        [scene["account"]] = identities.accounts_of(stage.store, [scene["conversation_id"]])
+    stage.save(folder)
+    encrypted.save(folder / "encrypted")
     write(folder / "identities.json", table, indent=1)
     write(folder / "usage.json", identities.report(stage.store, "usage"), indent=1)
-    for name, scene in stage.scenes.items():
-        [account] = identities.accounts_of(stage.store, [scene["conversation_id"]])
-        write(folder / "scenes" / f"{name}.json", scene | {"account": account})
-    assert not stage.store.with_name("store.db-wal").exists()
-    shutil.copyfile(stage.store, folder / "store.sqlite")
 
 
 def write(path, value, indent=None):

@@ -10,6 +10,7 @@ import sqlite3
 import time
 from pathlib import Path
 
+import pytest
 from aiohttp import web
 
 from tests.support.state import Kept
@@ -18,6 +19,9 @@ from tests.support.state import Kept
 PORT = 28_484
 UPSTREAM = f"http://127.0.0.1:{PORT}/v1"
 MCP_SECRETS = ("made-up-mcp-authorization", "made-up-mcp-header")
+STORE_KEY = "a-made-up-key-for-the-frozen-store"
+RULES = "# Rules\nRun the linter before each commit, and keep amounts in whole cents."
+CODE = "\n".join(f"value_{number} = compute({number})" for number in range(1, 13))
 _MOMENTS = {"at", "created_at", "updated_at", "expires_at"}
 _HOUR = 3_600
 
@@ -47,12 +51,18 @@ async def _listener():
 
 
 class Frozen:
-    """One `format-N` folder."""
+    """One `format-N` folder, or the folder `encrypted` in it, which has only a store and a scene."""
 
     def __init__(self, folder):
         self.folder = folder
-        self.identities = json.loads((folder / "identities.json").read_bytes())
-        self.usage = json.loads((folder / "usage.json").read_bytes())
+
+    @property
+    def identities(self):
+        return json.loads((self.folder / "identities.json").read_bytes())
+
+    @property
+    def usage(self):
+        return json.loads((self.folder / "usage.json").read_bytes())
 
     def scene(self, name):
         return json.loads((self.folder / "scenes" / f"{name}.json").read_bytes())
@@ -88,6 +98,17 @@ class Frozen:
 
 def formats():
     return [Frozen(folder) for folder in sorted(Path(__file__).parent.glob("format-*"))]
+
+
+def having(*names):
+    """Each of these scenes, with every store that it was played on."""
+    found = [path for name in names for path in sorted(Path(__file__).parent.glob(f"format-*/**/scenes/{name}.json"))]
+    assert {path.stem for path in found} == set(names)
+    here = Path(__file__).parent
+    cases = [
+        pytest.param(Frozen(at.parents[1]), at.stem, id=f"{at.relative_to(here).parts[0]}-{at.stem}") for at in found
+    ]
+    return pytest.mark.parametrize(("frozen", "name"), cases)
 
 
 def restore_upstream(upstream, scene):

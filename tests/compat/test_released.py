@@ -11,14 +11,16 @@ from tests.behaviour.helpers import (
     checkpoint_in,
     conversation_of,
     meanings,
+    of_type,
     policy,
     recall_call,
     recalled,
+    refusals_but_of_thinking,
     until_compacted,
     window_of,
 )
 from tests.compat import identities
-from tests.compat.frozen import MCP_SECRETS, formats
+from tests.compat.frozen import CODE, MCP_SECRETS, RULES, STORE_KEY, formats, having
 from tests.compat.identities import report
 from tests.faults.checks import command, store_faults
 from tests.policy.helpers import stored_bytes
@@ -41,7 +43,7 @@ async def test_callers_keep_their_accounts(frozen, upgraded, store):
     assert identities.accounts_of(store, opened) == [caller["account"] for caller in callers]
 
 
-@pytest.mark.parametrize("name", SCENES)
+@having(*SCENES, "chat", "messages", "working")
 async def test_a_conversation_keeps_its_checkpoint_and_compacts_onward(frozen, resume, upstream, store, name):
     scene = frozen.scene(name)
     running, client = await resume(scene)
@@ -56,7 +58,7 @@ async def test_a_conversation_keeps_its_checkpoint_and_compacts_onward(frozen, r
     assert scene["summary"] in summary.text
     assert SUMMARY in checkpoint_in(upstream.turns[-1]) and ERROR in checkpoint_in(upstream.turns[-1])
     assert TASK in upstream.turns[-1].text
-    assert not upstream.refusals
+    assert not (refusals_but_of_thinking(upstream) if name == "messages" else upstream.refusals)
     await running.flush()
     assert store_faults(store) == []
 
@@ -69,8 +71,46 @@ async def test_a_draft_spares_the_summary(frozen, resume, upstream):
     assert not upstream.summaries
 
 
-async def test_a_recall_exchange_is_given_back_to_the_model(frozen, resume, upstream):
-    _, client = await resume(frozen.scene("recall"))
+@having("working")
+async def test_the_next_checkpoint_has_the_instructions_and_the_code_in_hand(frozen, resume, upstream, name):
+    upstream.script = lambda call: items.function_call("shell", command="make")
+    _, client = await resume(frozen.scene(name))
+    await client.step(20)
+    await until_compacted(client, upstream)
+    assert all(text in checkpoint_in(upstream.turns[-1]) for text in (SUMMARY, RULES, CODE))
+
+
+@having("working", "chat", "messages")
+async def test_a_history_with_a_cleared_output_is_found_by_its_outline(frozen, resume, upstream, name):
+    _, client = await resume(scene := frozen.scene(name))
+    of_type(client.history, "function_call_output")[0]["output"] = "[Old tool result content cleared]"
+    reply = await client.step(20)
+    assert (conversation_of(reply), window_of(reply)) == (scene["conversation_id"], scene["window_id"])
+    assert not upstream.summaries
+
+
+@having("working", "chat", "messages")
+async def test_a_conversation_goes_on_under_a_new_credential(frozen, resume, upstream, name):
+    _, client = await resume(scene := frozen.scene(name))
+    upstream.same_account["sk-rotated"], client.key = client.key, "sk-rotated"
+    reply = await client.step(20)
+    assert (conversation_of(reply), window_of(reply)) == (scene["conversation_id"], scene["window_id"])
+
+
+@having("encrypted")
+async def test_an_encrypted_store_gives_its_checkpoint_and_archive(frozen, resume, upstream, store, monkeypatch, name):
+    monkeypatch.setenv("FOLDLINE_STORE_KEY", STORE_KEY)
+    _, client = await resume(scene := frozen.scene(name))
+    upstream.queue(recall_call("ledger"), [items.assistant("Found it.")])
+    assert window_of(await client.step(20)) == scene["window_id"]
+    assert scene["summary"] in checkpoint_in(upstream.turns[-1])
+    assert ERROR in recalled(upstream.turns[-1])[0]
+    assert store_faults(store) == []
+
+
+@having("recall", "chat", "messages")
+async def test_a_recall_exchange_is_given_back_to_the_model(frozen, resume, upstream, name):
+    _, client = await resume(frozen.scene(name))
     await client.step(20)
     [result] = recalled(upstream.turns[-1])
     assert ERROR in result
