@@ -298,7 +298,9 @@ async def test_usage_is_attributed_to_turn_conversation_and_root(start, upstream
     assert parent.own_tokens == billed(upstream.summaries, "input") + billed(upstream.summaries, "output")
     forked = upstream.calls[len(own) :]
     assert (child.input_tokens, child.output_tokens) == (billed(forked, "input"), billed(forked, "output"))
-    assert running.store.lineage_tokens(parent.id) == billed(upstream.calls, "input") + billed(upstream.calls, "output")
+    assert running.store.lineage_spent(parent.id).tokens == billed(upstream.calls, "input") + billed(
+        upstream.calls, "output"
+    )
     uncompacted = items.input_tokens(client.fields | {"input": client.history[:-2]})
     assert recorded[-1].raw_tokens == pytest.approx(uncompacted, rel=0.03)
 

@@ -59,7 +59,7 @@ def answer_with(upstream, bodies):
 async def totals(running):
     await running.flush()
     assert list(audit.faults(running.store.database)) == []
-    return queries.total(queries.usage(running.store.database, "model", 0))
+    return queries.total([totals for _, totals in queries.grouped_usage(running.store.database, ["model"], 0)])
 
 
 async def turns(running):

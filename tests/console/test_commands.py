@@ -116,12 +116,12 @@ async def test_only_its_own_flag_erases_usage(cli, store):
     with pytest.raises(ConfigError, match="--usage needs --account"):
         await cli.run("forget", A, "--usage", "--yes")
     assert "usage" not in (await cli.run("forget", "--account", "acct", input="y\n")).output
-    assert (await cli.json("list"), store.account_tokens("acct", "acct", 0)) == ([], 10)
+    assert (await cli.json("list"), store.account_spent("acct", "acct", 0).tokens) == ([], 10)
     assert (
         "and the usage of account acct?"
         in (await cli.run("forget", "--account", "acct", "--usage", input="y\n")).stderr
     )
-    assert store.account_tokens("acct", "acct", 0) == 0
+    assert store.account_spent("acct", "acct", 0).tokens == 0
 
 
 async def test_damage_fails_verify_and_export(cli, store):

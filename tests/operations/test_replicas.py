@@ -69,4 +69,4 @@ async def test_readiness_follows_the_store_and_requests_go_on_without_it(serve, 
     assert await server.stop() == 0
     assert "not-for-messages" not in server.stderr.read_text()
     with closing(open_store(database)) as store:
-        assert queries.total(queries.usage(store.database, "model", 0)).turns == 1
+        assert queries.total([totals for _, totals in queries.grouped_usage(store.database, ["model"], 0)]).turns == 1

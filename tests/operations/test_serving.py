@@ -73,7 +73,7 @@ async def test_sigterm_lets_answers_finish_and_writes_their_counts(serve, upstre
     assert (await clients[1]._socket.receive()).data == aiohttp.WSCloseCode.GOING_AWAY
     assert await server.process.wait() == 0
     with closing(open_store(str(tmp_path / "store.db"))) as store:
-        usage = queries.total(queries.usage(store.database, "model", 0))
+        usage = queries.total([totals for _, totals in queries.grouped_usage(store.database, ["model"], 0)])
     assert (usage.turns, usage.input_tokens) == (2, sum(turn.tokens for turn in upstream.turns))
 
 

@@ -15,7 +15,7 @@ def digest(number):
 
 def _maker(record, **usual):
     blank = {field.name: _OWNER.get(field.name, _BLANKS[field.type]) for field in fields(record)}
-    first = fields(record)[0].name
+    first = records.field_names(record)[0]
     return lambda key, **changes: record(**blank | usual | {first: key} | changes)
 
 

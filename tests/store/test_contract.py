@@ -62,7 +62,7 @@ def test_totals_follow_turns_and_events_once(store):
     store.commit(batch)
     names = "turns", "compactions", "input_tokens", "cached_tokens", "output_tokens", "own_tokens", "saved_tokens"
     assert [getattr(store.conversation("c"), name) for name in names] == [1, 3, 41, 30, 5, 77, 60]
-    assert store.lineage_tokens("c") == store.account_tokens("acct", "acct", 0) == 123
+    assert store.lineage_spent("c").tokens == store.account_spent("acct", "acct", 0).tokens == 123
 
 
 def test_a_conversation_only_moves_forward(store):
@@ -89,9 +89,9 @@ def test_usage_is_counted_by_lineage_and_by_hour(store):
     store.commit([conversation("c"), conversation("fork", parent="c"), conversation("other", root="other")])
     store.commit([turn("1", at=3599, input_tokens=1), turn("2", at=3600, conversation="fork", output_tokens=10)])
     store.commit([turn("3", at=7200, conversation="other", root="other", input_tokens=100)])
-    assert [store.lineage_tokens(root) for root in ("c", "other", "none")] == [11, 100, 0]
-    assert [store.account_tokens("acct", "acct", since) for since in (0, 3600, 7200, 10800)] == [111, 110, 100, 0]
-    assert store.account_tokens("stranger", "stranger", 0) == 0
+    assert [store.lineage_spent(root).tokens for root in ("c", "other", "none")] == [11, 100, 0]
+    assert [store.account_spent("acct", "acct", since).tokens for since in (0, 3600, 7200, 10800)] == [111, 110, 100, 0]
+    assert store.account_spent("stranger", "stranger", 0).tokens == 0
 
 
 @pytest.mark.parametrize("place", [0, 31, 32, 49_998])
@@ -190,7 +190,7 @@ def test_rivals_agree_on_one_lease_one_order_and_the_totals(store, location):
     with ThreadPoolExecutor(8) as pool:
         owners, taken, forgets = zip(*pool.map(rival, range(8)), strict=True)
     assert (len(set(owners)), sum(taken), sum(forgets)) == (1, 1, 0)
-    assert store.lineage_tokens("c") == store.account_tokens("acct", "acct", 0) == 160
+    assert store.lineage_spent("c").tokens == store.account_spent("acct", "acct", 0).tokens == 160
     assert [pending.id for pending in store.orders()] == ["f"]
 
 

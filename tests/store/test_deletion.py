@@ -96,7 +96,7 @@ def test_a_held_conversation_takes_the_content_of_each_of_its_lineages(store):
     store.commit(output_item("conv", conversation=id, root=root) for id, root in [("fork", "a"), ("b", "b")])
     assert store.links_holding("acct", ["conv"]) == store.delete_upstream_conversation("other", "conv") == []
     assert store.delete_upstream_conversation("acct", "conv") == ["a", "b"]
-    assert (content(store), store.lineage_tokens("a"), store.conversation("b").turns) == ({"kept"}, 20, 1)
+    assert (content(store), store.lineage_spent("a").tokens, store.conversation("b").turns) == ({"kept"}, 20, 1)
     assert {order.conversation for order in store.orders() if order.action == "drop"} == {"a", "b"}
 
 

@@ -22,7 +22,7 @@ def test_a_lineage_lasts_as_long_as_any_member(store):
     assert_holds_exactly(store, "parent", "fork")
     assert store.expire(30) == 1
     assert_holds_exactly(store)
-    assert store.account_tokens("acct", "acct", 0) == 30
+    assert store.account_spent("acct", "acct", 0).tokens == 30
 
 
 def test_expiry_goes_on_past_one_batch(store, monkeypatch):
@@ -39,7 +39,7 @@ def test_drafts_orders_and_usage_each_have_their_term(store):
     def left_at(now):
         store.expire(now)
         drafts = store.database.rows("SELECT recipe FROM drafts")
-        return len(drafts), [pending.id for pending in store.orders()], store.account_tokens("acct", "acct", 0)
+        return len(drafts), [pending.id for pending in store.orders()], store.account_spent("acct", "acct", 0).tokens
 
     assert left_at(99) == (1, ["forget", "now"], 1)
     assert left_at(301) == (0, ["now"], 1)
@@ -69,7 +69,7 @@ def test_forgetting_takes_descendants_and_leaves_the_quota(store):
         store.commit(everything(id, root="a", parent=parent))
     assert erasure.forget_conversation(store.database, store.conversation("b")) == 2
     assert_holds_exactly(store, "a", "sibling", "other")
-    assert store.account_tokens("acct", "acct", 0) == 50
+    assert store.account_spent("acct", "acct", 0).tokens == 50
 
 
 def test_a_survivor_keeps_the_history_that_a_forgotten_fork_archived(store):
@@ -89,7 +89,7 @@ def test_forgetting_an_account_can_take_its_usage_too(store):
     store.commit([draft("unattached", conversation="never committed")])
     assert sum(erasure.forget_account(store.database, "acct", usage=True)) == 2
     assert_holds_exactly(store, "kept")
-    assert (store.account_tokens("acct", "acct", 0), store.account_tokens("other", "other", 0)) == (0, 10)
+    assert (store.account_spent("acct", "acct", 0).tokens, store.account_spent("other", "other", 0).tokens) == (0, 10)
 
 
 def test_no_byte_remains_though_rows_moved_between_pages(tmp_path):

@@ -37,7 +37,7 @@ def test_credentials_go_and_usage_stays(location, monkeypatch):
         assert not any(b"SECRET" in each for (each,) in store.database.rows("SELECT turn_context FROM checkpoints"))
         store.commit([turn("new", input_tokens=100)])
         assert store.database.rows("SELECT account_name, turns FROM usage") == [("name", 2)]
-        assert store.account_tokens("key", "acct", 0) == 112
+        assert store.account_spent("key", "acct", 0).tokens == 112
     if "://" not in location:
         assert not any(b"SECRET" in file.read_bytes() for file in Path(location).parent.iterdir())
 

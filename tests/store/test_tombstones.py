@@ -25,7 +25,7 @@ def forget(store, id):
 
 
 def spent(store, root):
-    return store.lineage_tokens(root), store.account_tokens("acct", "acct", 0)
+    return store.lineage_spent(root).tokens, store.account_spent("acct", "acct", 0).tokens
 
 
 def test_late_records_are_dropped_and_their_tokens_counted_once(store):
@@ -75,9 +75,9 @@ def test_tombstones_expire_with_usage(store):
     store.commit(everything("c"))
     forget(store, "c")
     store.expire(time.time() + 399 * DAY)
-    assert (store.erased_conversation("acct", ["c-link"]).id, store.lineage_tokens("c")) == ("c", 10)
+    assert (store.erased_conversation("acct", ["c-link"]).id, store.lineage_spent("c").tokens) == ("c", 10)
     store.expire(time.time() + 401 * DAY)
-    assert (store.erased_conversation("acct", ["c", "c-link"]), store.lineage_tokens("c")) == (None, 0)
+    assert (store.erased_conversation("acct", ["c", "c-link"]), store.lineage_spent("c").tokens) == (None, 0)
 
 
 def test_forget_waits_for_a_write_that_saw_no_tombstone(store, location, monkeypatch):
@@ -111,5 +111,5 @@ def test_a_payer_is_counted_across_its_accounts(store):
         ]
     )
     asked = [("key", "acct"), ("key", "fresh"), ("", "acct"), ("other key", "second")]
-    assert [store.account_tokens(*each, 0) for each in asked] == [111, 110, 11, 1100]
-    assert store.account_tokens("key", "acct", 3600) == 0
+    assert [store.account_spent(*each, 0).tokens for each in asked] == [111, 110, 11, 1100]
+    assert store.account_spent("key", "acct", 3600).tokens == 0

@@ -65,7 +65,8 @@ class Installer:
         status = "shadow" if request.shadowed_producer else "installed"
         named, seconds = request.shadowed_producer or output.implementation, result.seconds + time.monotonic() - started
         records: list[Record] = [*prompt.unsaved]
-        checkpoint.usage_tokens = await self._store.read(self._store.sync.lineage_tokens, checkpoint.root) or 0
+        spent = await self._store.read(self._store.sync.lineage_spent, checkpoint.root)
+        checkpoint.usage_tokens = spent.tokens if spent else 0
         if archives and request.settings.archive:
             checkpoint.segment, segments = await archive(request, self._store)
             records += segments

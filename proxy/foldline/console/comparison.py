@@ -10,7 +10,7 @@ from foldline.console import fates, lookup
 from foldline.console.archive import REDACTED, cursor_position, format_of, items_in, read_chain
 from foldline.formats.items import Item
 from foldline.store import Store, queries
-from foldline.store.records import Checkpoint
+from foldline.store.records import Checkpoint, CheckpointInfo
 
 _SHADOW = "This checkpoint was made in shadow mode. The model was sent the whole history, and lost nothing."
 
@@ -28,7 +28,7 @@ class Entry:
 class Comparison:
     """A request's items before and after a checkpoint. `before` is empty if they were not archived."""
 
-    checkpoint: queries.CheckpointInfo
+    checkpoint: CheckpointInfo
     before: list[Entry]
     after: list[Entry]
     notes: list[str]

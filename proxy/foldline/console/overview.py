@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from foldline.store import Store, queries
-from foldline.store.records import Conversation, Event, Turn
+from foldline.store.records import CheckpointInfo, Conversation, Event, Turn
 
 
 @dataclass(slots=True)
@@ -14,7 +14,7 @@ class Overview:
     shadow: bool
     lineage: list[tuple[int, Conversation]]
     events: list[Event]
-    checkpoints: dict[str, queries.CheckpointInfo]
+    checkpoints: dict[str, CheckpointInfo]
     calls: list[Turn]  # the latest
 
 

@@ -10,8 +10,8 @@ from foldline.console.overview import Overview
 from foldline.console.reading import readable
 from foldline.console.terminal import Cell
 from foldline.console.wording import amount, counted, moment, money, one_line
-from foldline.store.queries import Totals, cost, net_saved, net_saved_cost
-from foldline.store.records import DOLLAR, Conversation, Event, Spent, Turn, public_name
+from foldline.store.queries import cost, net_saved, net_saved_cost
+from foldline.store.records import DOLLAR, Conversation, Event, Spent, Totals, Turn, field_names, public_name
 
 _LISTED = 20  # compactions or forks, of which --json has all
 _RUN_ENDS = 3  # items shown at each end of a run with one fate
@@ -22,7 +22,8 @@ def record_json(record: Totals | Event | Turn) -> Json:
     """Each `_cost` becomes `_usd`, in dollars, and is null where no price was known."""
     is_priced = record.priced if isinstance(record, Turn) else isinstance(record, Event) or cost(record) is not None
     described = {}
-    for name, value in asdict(record).items():
+    for name in field_names(record):
+        value = getattr(record, name)
         if name.endswith("_cost"):
             described[name.removesuffix("cost") + "usd"] = _dollars(value if is_priced else None)
         else:

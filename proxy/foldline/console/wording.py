@@ -5,8 +5,8 @@ import time
 
 from foldline.formats.items import Item, Kind
 from foldline.store import queries
-from foldline.store.queries import CheckpointInfo, Totals, net_saved
-from foldline.store.records import DOLLAR, Event
+from foldline.store.queries import net_saved
+from foldline.store.records import DOLLAR, CheckpointInfo, Event, Totals
 
 # Control codes, the marks that reorder text, and lone surrogates. Tabs and line feeds are harmless.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

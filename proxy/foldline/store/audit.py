@@ -1,16 +1,14 @@
 """Checking a store. It reads one snapshot, so a running proxy causes no false alarm. A fault quotes no content."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from foldline.codec import jsonio
 from foldline.errors import StoreError
 from foldline.store.database import Database, RowSource
 from foldline.store.records import LOST_SEGMENT, TURN_COST
-from foldline.store.tables import CONVERSATIONS, DRAFTS, ORDERS, OWNED, RecordTable
+from foldline.store.tables import CONVERSATIONS, DRAFTS, ORDERS, OWNED, Progress, RecordTable, every_row
 from foldline.store.writes import COMPACTED
-
-Progress = Callable[[int, int], None]  # records checked, of how many
 
 _ITEM_LISTS = {"replacement", "items", "preamble", "output"}
 _REFERENCES = [
@@ -53,13 +51,10 @@ def faults(database: Database, progress: Progress = lambda done, total: None) ->
 
 def _content(reader: RowSource, progress: Progress) -> Iterator[str]:
     tables = [table for table in (CONVERSATIONS, *OWNED) if (table.private if reader.cipher else table.blobs)]
-    total = sum(reader.rows(f"SELECT COUNT(*) FROM {table.name}")[0][0] for table in tables)
-    rows = ((table, row) for table in tables for row in table.all_rows(reader))
-    for done, (table, row) in enumerate(rows, 1):
+    for table, row in every_row(reader, tables, progress):
         record, fault = table.open(row, reader.cipher)
         if fault := fault or _blob_fault(table, record):
             yield f"{table.name} {row[0].hex() if isinstance(row[0], bytes) else row[0]}: {fault}"
-        progress(done, total)
 
 
 def _blob_fault(table: RecordTable[Any], record: object) -> str:

@@ -8,32 +8,16 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from foldline.codec.jsonio import printable
 from foldline.errors import StoreError
-from foldline.store.keys import KEY, Keyring
-
-if TYPE_CHECKING:
-    from foldline.store.cipher import Cipher
+from foldline.store.keys import KEY, Keyring, StoreCipher
 
 Row = tuple[Any, ...]
 T = TypeVar("T")
 
 _FIRST_BATCH, _LARGEST_BATCH = 32, 2_048
-
-
-class RowSource(Protocol):
-    """Anything that can run a query: a database, or a transaction in it."""
-
-    keyring: Keyring | None
-
-    @property
-    def cipher(self) -> "Cipher | None": ...
-
-    def rows(self, sql: str, *values: object) -> list[Row]: ...
-
-    def among(self, column: str, values: Sequence[object]) -> tuple[str, Sequence[object]]: ...
 
 
 class Database(ABC):
@@ -52,7 +36,7 @@ class Database(ABC):
         self.keyring: Keyring | None = None  # set once the store is open
 
     @property
-    def cipher(self) -> "Cipher | None":
+    def cipher(self) -> StoreCipher | None:
         return self.keyring.cipher if self.keyring else None
 
     @abstractmethod
@@ -202,6 +186,9 @@ class Transaction:
 
     def among(self, column: str, values: Sequence[object]) -> tuple[str, Sequence[object]]:
         return self.database.among(column, values)
+
+
+RowSource = Database | Transaction  # anything that can run a query
 
 
 def check_key(reader: RowSource) -> None:

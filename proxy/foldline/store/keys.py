@@ -5,17 +5,28 @@ a salt and the encrypted secret. That form changes with every change of key.
 """
 
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from foldline.codec.encryption import Cipher
 from foldline.errors import ConfigError, StoreError
-
-if TYPE_CHECKING:
-    from foldline.store.cipher import Cipher
 
 KEY, OLD_KEY = "FOLDLINE_STORE_KEY", "FOLDLINE_OLD_STORE_KEY"
 
-_SHORTEST_KEY, _SALT = 32, 16
+_SHORTEST_KEY, _SALT, _AES_KEY = 32, 16, 32
 _MARK, _PLACE = b"aes-gcm:", b"secret"
+
+
+class StoreCipher(Cipher):
+    """Under a key derived from the operator's and a salt."""
+
+    def __init__(self, key: bytes, salt: bytes) -> None:
+        derived = HKDF(SHA256(), _AES_KEY + 4, salt, b"foldline store").derive(key)
+        super().__init__(derived[:_AES_KEY])
+        # Checksums start here, so that a process with another key, or none, takes no row for sound.
+        self.checksum_start = int.from_bytes(derived[_AES_KEY:]) | 1
 
 
 class Keyring(NamedTuple):
@@ -23,7 +34,7 @@ class Keyring(NamedTuple):
 
     secret: bytes
     stored: bytes  # the secret as the store holds it
-    cipher: "Cipher | None"  # None for a store that is not encrypted
+    cipher: StoreCipher | None  # None for a store that is not encrypted
 
 
 def from_environment(variable: str = KEY) -> bytes | None:
@@ -42,7 +53,7 @@ def is_encrypted(stored: bytes) -> bool:
 def lock(secret: bytes, key: bytes | None) -> Keyring:
     if key is None:
         return Keyring(secret, secret, None)
-    cipher = _cipher(key, salt := os.urandom(_SALT))
+    cipher = StoreCipher(key, salt := os.urandom(_SALT))
     return Keyring(secret, _MARK + salt + cipher.encrypt(secret, _PLACE), cipher)
 
 
@@ -54,14 +65,8 @@ def unlock(stored: bytes, key: bytes | None) -> Keyring:
     if not is_encrypted(stored):
         raise StoreError(f"{KEY} is set, but it is not encrypted; run `foldline encrypt`, or unset the key")
     body = stored.removeprefix(_MARK)
-    cipher = _cipher(key, body[:_SALT])
+    cipher = StoreCipher(key, body[:_SALT])
     try:
         return Keyring(cipher.decrypt(body[_SALT:], _PLACE), stored, cipher)
     except ValueError:
         raise StoreError(f"{KEY} is not the key that it is encrypted with") from None
-
-
-def _cipher(key: bytes, salt: bytes) -> "Cipher":
-    from foldline.store.cipher import Cipher
-
-    return Cipher(key, salt)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, fields
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from foldline.store.database import RowSource, batches
-from foldline.store.records import LOST_SEGMENT, Checkpoint, Conversation, Event, Link, Segment, Turn
+from foldline.store.database import RowSource, conditions
+from foldline.store.records import LOST_SEGMENT, CheckpointInfo, Conversation, Event, Link, Segment, Totals, Turn
 from foldline.store.search import decrypted_labelled, decrypted_matches, matching
 from foldline.store.tables import CONVERSATIONS, EVENTS, LINKS, SEGMENTS, TURNS
 from foldline.store.writes import USAGE, hour_of
@@ -27,50 +27,11 @@ _GROUPS = {
 
 
 @dataclass(slots=True)
-class UsageTotals:
-    """What was billed and saved, added up for one group. The totals are those of a `Conversation`."""
+class UsageTotals(Totals):
+    """The totals of one group."""
 
     key: str = ""  # an account's id, a model, or days since the epoch
     name: str = ""
-    turns: int = 0
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    own_tokens: int = 0
-    saved_tokens: int = 0
-    shadow_tokens: int = 0  # what shadow mode would have saved
-    cache_write_tokens: int = 0
-    input_cost: int = 0
-    cached_cost: int = 0
-    cache_write_cost: int = 0
-    output_cost: int = 0
-    own_cost: int = 0
-    saved_cost: int = 0
-    shadow_cost: int = 0
-    unpriced_calls: int = 0
-    oversize_turns: int = 0
-    over_quota_turns: int = 0
-
-
-Totals = UsageTotals | Conversation
-
-
-@dataclass(slots=True)
-class CheckpointInfo:
-    """A checkpoint without its content."""
-
-    id: str
-    previous: str
-    conversation: str
-    created_at: float
-    folded_items: int
-    policy: str
-    trigger: str
-    reason: str
-    implementation: str
-    phase: str
-    tokens_before: int
-    tokens_after: int
 
 
 class Group(NamedTuple):
@@ -160,19 +121,19 @@ def recent(
     `among` limits it to some accounts; `before` is the previous page's last.
     """
     condition, bound = _of_accounts(reader, among)
-    conditions, values = [condition], [*bound]
+    tests, values = [condition], [*bound]
     if before:
-        conditions.append("(updated_at, id) < (?, ?)")
+        tests.append("(updated_at, id) < (?, ?)")
         values += [before.updated_at, before.id]
     if search and reader.cipher:
-        ids = list(islice(decrypted_matches(reader, search, " AND ".join(conditions), values), limit))
-        found = (reader.among("id", batch) for batch in batches(ids))
+        ids = list(islice(decrypted_matches(reader, search, " AND ".join(tests), values), limit))
+        found = conditions(reader, "id", ids)
         return [each for where, bound in found for each in CONVERSATIONS.select(reader, f"{where} {_LATEST}", *bound)]
     if search:
         condition, bound = matching(search)
-        conditions.append(condition)
+        tests.append(condition)
         values += bound
-    where = f"{' AND '.join(conditions)} {_LATEST} LIMIT ?"
+    where = f"{' AND '.join(tests)} {_LATEST} LIMIT ?"
     return CONVERSATIONS.select(reader, where, *values, limit)
 
 
@@ -248,7 +209,7 @@ def checkpoints(reader: RowSource, conversation: str) -> list[CheckpointInfo]:
     return [CheckpointInfo(*row) for row in reader.rows(select, conversation)]
 
 
-def info_of(checkpoint: Checkpoint) -> CheckpointInfo:
+def info_of(checkpoint: CheckpointInfo) -> CheckpointInfo:
     return CheckpointInfo(*[getattr(checkpoint, field.name) for field in fields(CheckpointInfo)])
 
 
@@ -263,7 +224,8 @@ def grouped_usage(
     found = []
     for row in reader.rows(select, hour_of(since), *values):
         groups = [Group(str(row[2 * n]), row[2 * n + 1]) for n in range(len(by))]
-        found.append((groups, UsageTotals(*groups[0], *map(int, row[2 * len(by) :]))))
+        sums = dict(zip(USAGE, map(int, row[2 * len(by) :]), strict=True))
+        found.append((groups, UsageTotals(groups[0].key, groups[0].name, **sums)))
     return found
 
 
@@ -277,12 +239,8 @@ def account_quotas(reader: RowSource, since: float, among: list[str] | None = No
     return [AccountQuota(*row) for row in reader.rows(f"{select} ORDER BY 1", hour_of(since), *values)]
 
 
-def usage(reader: RowSource, by: Grouping, since: float, among: list[str] | None = None) -> list[UsageTotals]:
-    return [totals for _, totals in grouped_usage(reader, [by], since, among)]
-
-
 def total(parts: list[UsageTotals]) -> UsageTotals:
-    return UsageTotals("", "", *[sum(getattr(part, column) for part in parts) for column in USAGE])
+    return UsageTotals("", "", **{column: sum(getattr(part, column) for part in parts) for column in USAGE})
 
 
 def _of_accounts(reader: RowSource, among: list[str] | None) -> tuple[str, Sequence[object]]:

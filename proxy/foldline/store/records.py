@@ -5,8 +5,8 @@ Times are seconds since the epoch. A *lineage* is a conversation with all its fo
 Money is in billionths of a US dollar, so that sums are exact.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 DOLLAR = 10**9
 TURN_COST = "input_cost + cached_cost + cache_write_cost + output_cost"  # `Turn.cost` in SQL
@@ -16,6 +16,11 @@ LOST_SEGMENT = "lost"  # the segment of a link whose history had gone by the tim
 def public_name(field: str) -> str:
     """A field's name as a column and in JSON output, where a checkpoint's id is called `window`."""
     return "window" if field == "checkpoint" else field
+
+
+def field_names(record: Any) -> list[str]:
+    """Of a record or its class: its own fields, and then any `Totals`."""
+    return [field.name for field in sorted(fields(record), key=lambda field: field.kw_only is True)]
 
 
 class Spent(NamedTuple):
@@ -28,8 +33,32 @@ class Spent(NamedTuple):
         return Spent(self.tokens + sign * other.tokens, self.cost + sign * other.cost)
 
 
+@dataclass(slots=True, kw_only=True)
+class Totals:
+    """What was billed and saved. The store adds it up from the turns, for each conversation and each hour of usage."""
+
+    turns: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    own_tokens: int = 0  # input and output of Foldline's own calls
+    saved_tokens: int = 0  # raw minus sent tokens, before subtracting `own_tokens`; none in shadow or oversize turns
+    shadow_tokens: int = 0  # what the turns in shadow mode would have saved
+    cache_write_tokens: int = 0
+    input_cost: int = 0  # of the input that was neither read from the cache nor written to it
+    cached_cost: int = 0
+    cache_write_cost: int = 0
+    output_cost: int = 0
+    own_cost: int = 0
+    saved_cost: int = 0  # before subtracting `own_cost`
+    shadow_cost: int = 0  # what the turns in shadow mode would have saved
+    unpriced_calls: int = 0  # these add nothing to any cost
+    oversize_turns: int = 0
+    over_quota_turns: int = 0
+
+
 @dataclass(slots=True)
-class Conversation:
+class Conversation(Totals):
     """One agent's run of requests, with its totals. A fork names its `parent`, and shares that one's `root`."""
 
     id: str
@@ -45,27 +74,8 @@ class Conversation:
     created_at: float = 0
     updated_at: float = 0
     expires_at: float = 0
-    # Totals, which the store keeps from the turns and events that it is given.
-    turns: int = 0
-    compactions: int = 0
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    own_tokens: int = 0  # input and output of Foldline's own calls
-    saved_tokens: int = 0  # raw minus sent tokens, before subtracting `own_tokens`; none in shadow or oversize turns
+    compactions: int = 0  # the store counts these from the events that it is given
     format: str = "responses"  # the wire format of every item in its lineage
-    shadow_tokens: int = 0  # what its turns in shadow mode would have saved
-    cache_write_tokens: int = 0
-    input_cost: int = 0  # of the input that was neither read from the cache nor written to it
-    cached_cost: int = 0
-    cache_write_cost: int = 0
-    output_cost: int = 0
-    own_cost: int = 0
-    saved_cost: int = 0  # before subtracting `own_cost`
-    shadow_cost: int = 0  # what its turns in shadow mode would have saved
-    unpriced_calls: int = 0  # these add nothing to any cost
-    oversize_turns: int = 0
-    over_quota_turns: int = 0
     realm: str = ""  # a hash of what a new credential leaves the same: upstream, organisation and project
     session: str = ""  # a hash of its latest caller, and of the ids that the client gave its session and thread
     # What is known from the client's own compactions of its ancestors.
@@ -129,24 +139,37 @@ class Turn:
 
 
 @dataclass(slots=True)
-class Checkpoint:
+class CheckpointInfo:
+    """How and why a checkpoint was made, without its content."""
+
+    id: str  # also called the window id in headers and JSON
+    previous: str
+    conversation: str
+    created_at: float
+    folded_items: int  # how many items lie before the fold, leading instructions aside
+    policy: str
+    trigger: str
+    reason: str
+    implementation: str
+    phase: str
+    tokens_before: int
+    tokens_after: int
+
+
+@dataclass(slots=True)
+class Checkpoint(CheckpointInfo):
     """A compaction's result: a short `replacement` for the older part of a history.
 
     It applies to any request whose history contains the digest `anchor`. That request is sent as its leading
     instructions, then `replacement`, then its items past `cursor`.
     """
 
-    id: str  # also called the window id in headers and JSON
-    previous: str
     tenant: str
     account: str
-    conversation: str
     root: str
-    created_at: float
     anchor: bytes
     cursor: bytes
     fold: bytes  # the summary and memory cover the history up to here; steps from here to `cursor` are in `replacement`
-    folded_items: int  # how many items lie before `fold`, leading instructions aside
     replaced_tokens: int  # the size of the items before `cursor`
     replacement: bytes
     summary: bytes  # JSON: the producer's whole output, for the next checkpoint
@@ -155,13 +178,6 @@ class Checkpoint:
     comp_hash: str  # set if `replacement` holds an opaque item that only such models read
     segment: str  # where the archived raw history ends; empty if it wasn't archived
     usage_tokens: int  # the lineage's usage so far
-    policy: str
-    trigger: str
-    reason: str
-    implementation: str
-    phase: str
-    tokens_before: int
-    tokens_after: int
 
 
 @dataclass(slots=True)

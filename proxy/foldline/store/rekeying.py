@@ -4,7 +4,6 @@ Every row and the secret change in one transaction, so a crash leaves the whole 
 The secret keeps its value, so accounts, the dashboard's token and the items that clients hold stay valid.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,12 +12,12 @@ from foldline.errors import StoreError
 from foldline.store import keys, schema
 from foldline.store.database import Database, Row, Transaction
 from foldline.store.keys import Keyring
-from foldline.store.tables import CONVERSATIONS, OWNED, RecordTable
+from foldline.store.tables import CONVERSATIONS, OWNED, Progress, RecordTable, every_row
 
 _TABLES = [table for table in (CONVERSATIONS, *OWNED) if table.private]
 
 
-def encrypt(database: Database, key: bytes, old_key: bytes | None, progress: Callable[[int, int], None]) -> int | None:
+def encrypt(database: Database, key: bytes, old_key: bytes | None, progress: Progress) -> int | None:
     """Returns how many rows it rewrote, or None if the store had this key. Traces remain until `wipe`."""
     stored = schema.stored_secret(database)
     if _opens(stored, key):
@@ -30,11 +29,9 @@ def encrypt(database: Database, key: bytes, old_key: bytes | None, progress: Cal
     database.keyring = old = schema.migrate(database, old_key, create=False)
     new, done = keys.lock(old.secret, key), 0
     with database.transaction(alone=True) as transaction:
-        total = sum(transaction.rows(f"SELECT COUNT(*) FROM {table.name}")[0][0] for table in _TABLES)
-        for table in _TABLES:
-            for row in table.all_rows(transaction):
-                _rewrite(transaction, table, row, old, new)
-                progress(done := done + 1, total)
+        for table, row in every_row(transaction, _TABLES, progress):
+            _rewrite(transaction, table, row, old, new)
+            done += 1
         transaction.run("UPDATE foldline SET secret = ?", new.stored)
     database.keyring = new
     return done
@@ -62,8 +59,6 @@ def _rewrite(transaction: Transaction, table: RecordTable[Any], row: Row, old: K
     changes = {name: getattr(record, name) for name in table.private}
     if table.blobs:
         changes["checksum"] = table.checksum(record, new.cipher) ^ bool(fault)
-    assignments, where = (
-        separator.join(f"{name} = ?" for name in names)
-        for separator, names in ((", ", changes), (" AND ", table.key_columns))
-    )
+    assignments = ", ".join(f"{name} = ?" for name in changes)
+    where = " AND ".join(f"{name} = ?" for name in table.key_columns)
     transaction.run(f"UPDATE {table.name} SET {assignments} WHERE {where}", *changes.values(), *table.key_of(record))

@@ -152,12 +152,6 @@ class Store:
         hour = writes.hour_of(since)
         return Spent(*map(int, self.database.rows(select, payer or account, hour, account, hour)[0]))
 
-    def lineage_tokens(self, root: str) -> int:
-        return self.lineage_spent(root).tokens
-
-    def account_tokens(self, payer: str, account: str, since: float) -> int:
-        return self.account_spent(payer, account, since).tokens
-
     def orders(self) -> list[OperatorCommand]:
         return ORDERS.select(self.database, "TRUE ORDER BY created_at, id")
 

@@ -6,10 +6,10 @@ can test for one.
 
 import base64
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import structlog
 
@@ -17,12 +17,11 @@ from foldline.codec.compression import compressed, decompressed
 from foldline.codec.jsonio import printable
 from foldline.store import records
 from foldline.store.database import Row, RowSource, Transaction, check_key
-from foldline.store.records import OutputItem, Record, public_name
-
-if TYPE_CHECKING:
-    from foldline.store.cipher import Cipher
+from foldline.store.keys import StoreCipher
+from foldline.store.records import OutputItem, Record, field_names, public_name
 
 R = TypeVar("R", bound=Record)
+Progress = Callable[[int, int], None]  # rows done, of how many
 
 _PAGE = 32  # rows in memory at once; one may be megabytes
 
@@ -38,7 +37,7 @@ class RecordTable(Generic[R]):
     ) -> None:
         self.record, self.name, self.key, self.blobs = record, name, key, blobs
         self.private, self.key_columns = blobs + private, key.split(", ")
-        names = [field.name for field in fields(record)]
+        self._names = names = field_names(record)
         self._values = attrgetter(*names)
         self._flags = [field.name for field in fields(record) if field.type is bool]
         self._blanks = {field.name: "" if field.type is str else b"" for field in fields(record)}
@@ -52,20 +51,20 @@ class RecordTable(Generic[R]):
         """Runs `sql`, which begins as `on_conflict` does, and returns how many rows changed."""
         return transaction.run(sql, *self.row(record, transaction.cipher))
 
-    def row(self, record: R, cipher: "Cipher | None") -> Row:
+    def row(self, record: R, cipher: StoreCipher | None) -> Row:
         record = self.as_stored(record, cipher)
         values: Row = self._values(record)
         return (*values, self.checksum(record, cipher)) if self.blobs else values
 
-    def checksum(self, stored: R, cipher: "Cipher | None") -> int:
+    def checksum(self, stored: R, cipher: StoreCipher | None) -> int:
         checksum = cipher.checksum_start if cipher else 0
         for name in self.blobs:
             checksum = zlib.crc32(getattr(stored, name), checksum)
         return checksum
 
-    def open(self, row: Row, cipher: "Cipher | None") -> tuple[R, str]:
+    def open(self, row: Row, cipher: StoreCipher | None) -> tuple[R, str]:
         """The record, and what is wrong with its content, if anything."""
-        record = self.record(*(row[:-1] if self.blobs else row))
+        record = self.record(**dict(zip(self._names, row, strict=False)))  # any checksum comes last
         for name in self._flags:  # SQLite has only integers
             setattr(record, name, bool(getattr(record, name)))
         if self.blobs and not self._is_sound(record, row[-1], cipher):
@@ -108,13 +107,13 @@ class RecordTable(Generic[R]):
     def key_of(self, record: R) -> Row:
         return tuple(getattr(record, name) for name in self.key_columns)
 
-    def as_stored(self, record: R, cipher: "Cipher | None") -> R:
+    def as_stored(self, record: R, cipher: StoreCipher | None) -> R:
         if self.blobs:
             blobs: dict[str, Any] = {name: compressed(getattr(record, name)) for name in self.blobs}
             record = replace(record, **blobs)
         return self._encrypted(record, cipher)
 
-    def _encrypted(self, record: R, cipher: "Cipher | None") -> R:
+    def _encrypted(self, record: R, cipher: StoreCipher | None) -> R:
         if not (cipher and self.private):
             return record
         changes: dict[str, Any] = {}
@@ -126,7 +125,7 @@ class RecordTable(Generic[R]):
                 changes[name] = cipher.encrypt(value, place)
         return replace(record, **changes)
 
-    def decrypted(self, cipher: "Cipher", column: str, key: Row, value: str | bytes) -> str | bytes:
+    def decrypted(self, cipher: StoreCipher, column: str, key: Row, value: str | bytes) -> str | bytes:
         if not value:
             return value
         if isinstance(value, str):
@@ -138,7 +137,7 @@ class RecordTable(Generic[R]):
         parts = [part.hex() if isinstance(part, bytes) else printable(str(part)) for part in key]
         return "\0".join([self.name, column, *parts]).encode()
 
-    def _is_sound(self, stored: R, checksum: int, cipher: "Cipher | None") -> bool:
+    def _is_sound(self, stored: R, checksum: int, cipher: StoreCipher | None) -> bool:
         is_binary = all(isinstance(getattr(stored, name), bytes) for name in self.blobs)
         return is_binary and self.checksum(stored, cipher) == checksum
 
@@ -152,9 +151,8 @@ EVENTS = RecordTable(records.Event, "events")
 SEGMENTS = RecordTable(records.Segment, "segments", blobs=("items",))
 LINKS = RecordTable(records.Link, "links", "id, account", ("preamble", "output", "owed", "notes"))
 OUTPUT_ITEMS = RecordTable(OutputItem, "output_items", "id, account")
-UPSTREAM_CONVERSATIONS = RecordTable(
-    records.OutputItem, "held", "id, account, conversation"
-)  # one held conversation may be several of ours
+# One held conversation may be several of ours.
+UPSTREAM_CONVERSATIONS = RecordTable(OutputItem, "held", "id, account, conversation")
 SPLICES = RecordTable(records.Splice, "splices", "digest, tenant", ("exchange",))
 DRAFTS = RecordTable(records.Draft, "drafts", "recipe, fold", ("material",))
 ORDERS = RecordTable(records.OperatorCommand, "orders")
@@ -165,6 +163,15 @@ OWNED: tuple[RecordTable[Any], ...] = (
     ORDERS,
 )  # fmt: skip
 _TABLE_OF: dict[type, RecordTable[Any]] = {table.record: table for table in (CONVERSATIONS, *OWNED)}
+
+
+def every_row(
+    reader: RowSource, tables: Sequence[RecordTable[Any]], progress: Progress
+) -> Iterator[tuple[RecordTable[Any], Row]]:
+    total = sum(reader.rows(f"SELECT COUNT(*) FROM {table.name}")[0][0] for table in tables)
+    for done, found in enumerate(((table, row) for table in tables for row in table.all_rows(reader)), 1):
+        yield found
+        progress(done, total)
 
 
 def table_of(record: Record) -> RecordTable[Any]:

@@ -9,16 +9,12 @@ from dataclasses import replace
 
 from foldline.store import stale_writes
 from foldline.store.database import Transaction
-from foldline.store.records import Conversation, Draft, Event, Link, Record, Turn
+from foldline.store.records import Conversation, Draft, Event, Link, Record, Totals, Turn, field_names
 from foldline.store.tables import CONVERSATIONS, DRAFTS, LINKS, table_of
 
 HOUR = 3600
 COMPACTED = ("installed", "shadow", "client")  # the statuses of an event that count as a compaction
-USAGE = (
-    "turns", "input_tokens", "cached_tokens", "output_tokens", "own_tokens", "saved_tokens", "shadow_tokens",
-    "cache_write_tokens", "input_cost", "cached_cost", "cache_write_cost", "output_cost", "own_cost", "saved_cost",
-    "shadow_cost", "unpriced_calls", "oversize_turns", "over_quota_turns",
-)  # fmt: skip
+USAGE = field_names(Totals)
 TOTALS = (*USAGE, "compactions")
 
 _NO_TOTALS = dict.fromkeys(TOTALS, 0)
