@@ -169,3 +169,17 @@ async def test_a_search_needs_every_word_in_any_letter_case(cli, store, search, 
     store.commit([conversation(A, account_name="ops", model="gpt-5", label="Приветствующие")])
     invent(store, B, 3, every=2, model="claude", label="Émile, Straße")
     assert [each["id"] for each in await cli.json("list", search)] == found
+
+
+@pytest.mark.parametrize(
+    ("oversize", "own", "listed", "shown"),
+    [(True, 500, "n/a", "n/a: without"), (False, 500, "-400", "-400 tokens"), (True, 30, "70", "70 tokens")],
+)
+async def test_no_loss_is_shown_against_a_run_that_would_have_overflowed(cli, store, oversize, own, listed, shown):
+    owner = {"conversation": A, "root": A, "at": time.time()}
+    calls = [turn("1", raw_tokens=300, sent_tokens=200, **owner), turn("2", oversize=oversize, **owner)]
+    store.commit([conversation(A, root=A), *calls, turn("3", purpose="summary", input_tokens=own, **owner)])
+    assert (await cli.run("list")).stdout.split()[-2] == listed
+    assert re.search(f"Saved +{shown}", (await cli.run("show", A)).stdout)
+    assert (await cli.json("list"))[0]["net_saved_tokens"] == 100 - own
+    assert f" {100 - own} " in (await cli.run("usage")).stdout

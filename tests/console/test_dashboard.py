@@ -170,3 +170,13 @@ async def test_an_account_shows_what_is_left_of_its_quota(client, store):
     spent = turn("t", conversation=A, at=time.time(), input_tokens=400, quota='{"account": 1000, "period": "month"}')
     store.commit([conversation(A, root=A), spent])
     assert "quota for the month: 600 of 1,000 tokens" in await html(client, f"?account=acct&token={TOKEN}")
+
+
+@pytest.mark.parametrize("oversize", [True, False])
+async def test_no_loss_is_shown_against_a_run_that_would_have_overflowed(client, store, oversize):
+    owner = {"conversation": A, "root": A, "at": time.time()}
+    calls = [turn("1", oversize=oversize, **owner), turn("2", purpose="summary", input_tokens=500, **owner)]
+    store.commit([conversation(A, root=A), *calls])
+    await client.get(f"/ui/?token={TOKEN}")
+    for page in (await html(client, f"conversations/{A}"), (await html(client, "")).partition('id="conversations"')[2]):
+        assert (">n/a<" in page, ">-500" in page) == (oversize, not oversize)

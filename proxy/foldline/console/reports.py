@@ -99,7 +99,7 @@ def print_conversations(conversations: list[Conversation], shadow: set[str]) -> 
             f"{each.turns:,}",
             f"{each.compactions:,}",
             amount(each.input_tokens),
-            amount(net_saved(each, shadow=each.id in shadow)) + "*" * (each.id in shadow),
+            _saved(each, shadow=each.id in shadow),
             wording.cost(each),
             each.label,
         ]
@@ -108,8 +108,17 @@ def print_conversations(conversations: list[Conversation], shadow: set[str]) -> 
     terminal.table(columns, rows)
     if shadow:
         terminal.note("* In shadow mode: what the policy would have saved.")
-    if oversize := sum(each.oversize_turns for each in conversations):
+    compared = [each for each in conversations if each.id in shadow or not wording.has_no_comparison(each)]
+    if len(compared) < len(conversations):
+        terminal.note(f"n/a: {wording.NO_COMPARISON}.")
+    if oversize := sum(each.oversize_turns for each in compared):
         terminal.note(wording.oversize(oversize))
+
+
+def _saved(conversation: Conversation, *, shadow: bool) -> str:
+    if shadow:
+        return f"{amount(net_saved(conversation, shadow=True))}*"
+    return "n/a" if wording.has_no_comparison(conversation) else amount(net_saved(conversation))
 
 
 def print_overview(overview: Overview) -> None:
@@ -118,6 +127,8 @@ def print_overview(overview: Overview) -> None:
     saved = f"{tokens:,} tokens ({wording.saved_share(it, shadow=overview.shadow)}), net of own calls"
     if cost(it) is not None:
         saved = f"{money(net_saved_cost(it, shadow=overview.shadow))} and {saved}"
+    if wording.has_no_comparison(it) and not overview.shadow:
+        saved = f"n/a: {wording.NO_COMPARISON}"
     written = f", {it.cache_write_tokens:,} written to the cache" * bool(it.cache_write_tokens)
     terminal.say(f"Conversation {it.id}", "bold")
     terminal.facts(

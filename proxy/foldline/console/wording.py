@@ -10,6 +10,7 @@ from foldline.store.records import DOLLAR, CheckpointInfo, Event, Totals
 
 # Control codes, the marks that reorder text, and lone surrogates. Tabs and line feeds are harmless.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+NO_COMPARISON = "without Foldline it would have overflowed, so there is no run to compare with"
 _KINDS = {Kind.USER: "user", Kind.ASSISTANT: "assistant", Kind.INSTRUCTION: "instruction", Kind.RESULT: "result"}
 
 
@@ -59,7 +60,14 @@ def cost_parts(totals: Totals) -> str:
 
 
 def oversize(turns: int) -> str:
-    return f"{counted(turns, 'request')} would not have fitted without compaction; no saving is counted there."
+    lost = f"{counted(turns, 'request')} would not have fitted without compaction"
+    return f"{lost}. No saving is counted there, though all of Foldline's own calls are subtracted."
+
+
+def has_no_comparison(conversation: Totals) -> bool:
+    """It would have overflowed without Foldline, so what it took to go on is no loss against going without."""
+    net = min(net_saved(conversation), queries.net_saved_cost(conversation) or 0)
+    return bool(conversation.oversize_turns) and net < 0
 
 
 def counted(count: int, noun: str) -> str:
