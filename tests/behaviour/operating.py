@@ -4,10 +4,9 @@ import asyncio
 import json
 
 import structlog
-import typer
 from typer.testing import CliRunner
 
-from foldline.cli.inspect import register
+from foldline.cli.main import app
 from foldline.errors import ConfigError
 from tests.support.disk import readable_bytes
 
@@ -16,14 +15,13 @@ class Operator:
     """Runs the commands in this process, on the store in one folder."""
 
     def __init__(self, folder):
-        self.path, self._app = folder / "store.db", typer.Typer()
-        register(self._app)
+        self.path = folder / "store.db"
 
     async def run(self, *arguments):
         """The command's JSON."""
         arguments = [*arguments, "--json", "--store", str(self.path)]
         with structlog.testing.capture_logs():  # or a proxy in this process would log into the command's output
-            result = await asyncio.to_thread(CliRunner().invoke, self._app, arguments, catch_exceptions=False)
+            result = await asyncio.to_thread(CliRunner().invoke, app, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return json.loads(result.stdout)
 

@@ -4,10 +4,9 @@ from contextlib import closing
 
 import pytest
 import structlog
-import typer
 from typer.testing import CliRunner
 
-from foldline.cli.inspect import register
+from foldline.cli.main import app
 from foldline.store import open_store
 from tests.support.proxies import eventually
 
@@ -16,8 +15,7 @@ class Commands:
     """Runs the commands in this process, on the store that the `proxy` fixture uses."""
 
     def __init__(self, path):
-        self.path, self.app = path, typer.Typer()
-        register(self.app)
+        self.path, self.app = path, app
 
     async def run(self, *arguments, **options):
         """Raises ConfigError and StoreError, which the real entry point turns into one line."""

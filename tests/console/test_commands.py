@@ -148,7 +148,7 @@ def test_ids_are_completed(cli, store):
 
 
 def test_registering_the_commands_loads_nothing_heavy():
-    script = "import sys, foldline.cli.inspect; print(*sys.modules)"
+    script = "import sys, foldline.cli.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "foldline.cli.maintain" in loaded
     assert re.findall(r"foldline\.(?:store|console|wire)|aiohttp|jinja2|psycopg|tiktoken", loaded) == []

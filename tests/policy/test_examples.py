@@ -52,7 +52,7 @@ def test_example_patterns_match_whatever_stands_beside(padding, before, after):
         for secret in secrets:
             text = f"{padding}{before}{secret}{after}"
             assert Redactor(settings.redact)(text) == text.replace(secret, "[redacted]")
-        assert list(settings.pins[0].finditer(f"{padding}{before}CHG-20431{after}"))
+        assert list(settings.pins[0].spans(f"{padding}{before}CHG-20431{after}"))
 
 
 def test_example_patterns_leave_ordinary_names_alone():

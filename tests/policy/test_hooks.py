@@ -12,7 +12,7 @@ from aiohttp.test_utils import RawTestServer
 from structlog.testing import capture_logs
 
 from foldline.compaction.hooks.run import HookFacts, Verdict, run_hooks
-from foldline.policy import Hook
+from foldline.policy.hook import Hook
 from tests.policy.helpers import ALICE, GUIDE, hook_table, python
 
 FACTS = HookFacts("conv", "turn", "gpt-5", "auto", "limit", "summary", "mid_turn", ALICE, 900, None, None)

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from foldline.errors import ConfigError
-from foldline.policy import PRESETS, Settings, known_model, load_policy
+from foldline.policy import Settings, load_policy
+from foldline.policy.catalogue import known_model
 from foldline.policy.document import Document
+from foldline.policy.presets import PRESETS
 from tests.policy.helpers import ALICE, caller
 
 RULE = '[[rules]]\nname = "r"\n'

@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from foldline.cli import maintain
 from foldline.cli.options import (
     AccountOption,
     ConversationArgument,
@@ -16,12 +15,6 @@ from foldline.cli.options import (
 )
 
 _GROUPINGS: tuple[Literal["account", "model", "day"], ...] = ("account", "model", "day")
-
-
-def register(app: typer.Typer) -> None:
-    app.command("list")(list_conversations)
-    for command in (show, diff, usage, export, maintain.compact, maintain.forget, maintain.verify):
-        app.command()(command)
 
 
 def list_conversations(

@@ -5,8 +5,6 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from foldline.cli import serve
 from foldline.cli.options import StoreOption
 from foldline.errors import ConfigError
@@ -24,13 +22,7 @@ def require_mitmproxy() -> None:
 
 def intercept(
     upstream: Annotated[
-        list[str] | None,
-        typer.Option(
-            envvar="FOLDLINE_UPSTREAM",
-            metavar="URL",
-            show_default="OpenAI and Anthropic",
-            help="An API's base URL. Only its host is decrypted. Repeat for more.",
-        ),
+        list[str] | None, serve.upstream_option("An API's base URL. Only its host is decrypted. Repeat for more.")
     ] = None,
     anthropic_upstream: serve.AnthropicOption = None,
     port: serve.PortOption = 8485,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from foldline.cli import dashboard, demo, encrypt, inspect, intercept, policy, replay, run, serve
+from foldline.cli import dashboard, demo, encrypt, inspect, intercept, maintain, policy, replay, run, serve
 from foldline.errors import ConfigError, StoreError
 
 EXIT_FAILED, EXIT_USAGE = 1, 2
@@ -34,8 +34,11 @@ app.command()(serve.serve)
 app.command(context_settings=run.SETTINGS)(run.run)
 for command in (intercept.intercept, demo.demo, replay.replay, dashboard.dashboard):
     app.command()(command)
-inspect.register(app)
-app.command()(encrypt.encrypt)
+app.command("list")(inspect.list_conversations)
+for reading in (inspect.show, inspect.diff, inspect.usage, inspect.export):
+    app.command()(reading)
+for changing in (maintain.compact, maintain.forget, maintain.verify, encrypt.encrypt):
+    app.command()(changing)
 app.add_typer(policy.app, name="policy")
 
 

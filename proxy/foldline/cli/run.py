@@ -19,13 +19,7 @@ def run(
         bool, typer.Option("--intercept", help="Give it an HTTPS proxy and a CA, if its URL can't be changed.")
     ] = False,
     upstream: Annotated[
-        str | None,
-        typer.Option(
-            envvar="FOLDLINE_UPSTREAM",
-            metavar="URL",
-            show_default="the one that the command would use",
-            help="The API's base URL.",
-        ),
+        str | None, serve.upstream_option("The API's base URL.", "the one that the command would use")
     ] = None,
     anthropic_upstream: serve.AnthropicOption = None,
     window: serve.WindowOption = None,

@@ -11,15 +11,10 @@ def _seconds(variable: str, meaning: str) -> Any:
     return typer.Option(envvar=variable, min=0.1, callback=finite, metavar="SECONDS", help=meaning)
 
 
-UpstreamOption = Annotated[
-    str | None,
-    typer.Option(
-        envvar="FOLDLINE_UPSTREAM",
-        metavar="URL",
-        show_default="OpenAI and Anthropic",
-        help="The API's base URL, for every format.",
-    ),
-]
+def upstream_option(meaning: str, default: str = "OpenAI and Anthropic") -> Any:
+    return typer.Option(envvar="FOLDLINE_UPSTREAM", metavar="URL", show_default=default, help=meaning)
+
+
 AnthropicOption = Annotated[
     str | None,
     typer.Option(envvar="FOLDLINE_ANTHROPIC_UPSTREAM", metavar="URL", help="Another base URL, for Anthropic Messages."),
@@ -58,7 +53,7 @@ GraceOption = Annotated[float, _seconds("FOLDLINE_GRACE", "How long streams may 
 
 
 def serve(
-    upstream: UpstreamOption = None,
+    upstream: Annotated[str | None, upstream_option("The API's base URL, for every format.")] = None,
     anthropic_upstream: AnthropicOption = None,
     host: HostOption = "127.0.0.1",
     port: PortOption = 8484,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from foldline.console import fates, lookup
 from foldline.console.archive import REDACTED, cursor_position, format_of, items_in, read_chain
 from foldline.formats.items import Item
-from foldline.store import Store, queries
-from foldline.store.records import Checkpoint, CheckpointInfo
+from foldline.store import Store
+from foldline.store.records import Checkpoint
 
 _SHADOW = "This checkpoint was made in shadow mode. The model was sent the whole history, and lost nothing."
 
@@ -28,7 +28,7 @@ class Entry:
 class Comparison:
     """A request's items before and after a checkpoint. `before` is empty if they were not archived."""
 
-    checkpoint: CheckpointInfo
+    checkpoint: Checkpoint
     before: list[Entry]
     after: list[Entry]
     notes: list[str]
@@ -44,13 +44,13 @@ def is_shadow(checkpoint: Checkpoint) -> bool:
 
 def compare(store: Store, checkpoint: Checkpoint) -> Comparison:
     format = format_of(lookup.conversation(store, checkpoint.conversation))
-    info, replacement = queries.info_of(checkpoint), items_in(checkpoint.replacement, format)
+    replacement = items_in(checkpoint.replacement, format)
     after, notes = [Entry(item, fates.origin(item)) for item in replacement], [_SHADOW] * is_shadow(checkpoint)
     if not checkpoint.segment:
         notes.append(
             f"Its {checkpoint.folded_items:,} folded items were not archived, so only the replacement is shown."
         )
-        return Comparison(info, [], after, notes)
+        return Comparison(checkpoint, [], after, notes)
     chain, previous = read_chain(store, checkpoint.segment, format), store.checkpoint(checkpoint.previous)
     earlier = items_in(previous.replacement, format) if previous else []
     start = cursor_position(store, chain, previous) if previous else 0
@@ -62,4 +62,4 @@ def compare(store: Store, checkpoint: Checkpoint) -> Comparison:
         if entry.fate == "kept" and fates.origin(entry.item) == "cut":  # it stays as the last checkpoint cut it
             entry.fate = "cut"
     untouched = [Entry(item, "kept", number) for number, item in enumerate(chain.items(cursor), cursor + 1)]
-    return Comparison(info, before + untouched, after + untouched, notes + [REDACTED] * chain.redacted)
+    return Comparison(checkpoint, before + untouched, after + untouched, notes + [REDACTED] * chain.redacted)

@@ -117,10 +117,8 @@ def _compacted(store: Store, archive: Archive, checkpoint: Checkpoint) -> list[I
     if not chain.raw:
         archive.notes.append("This is its checkpoint alone, without what came after.")
         return head
-    items, cursor = (
-        list(chain.items(cursor_position(store, chain, checkpoint))),
-        resumed_at(checkpoint.cursor, chain.format),
-    )
+    items = list(chain.items(cursor_position(store, chain, checkpoint)))
+    cursor = resumed_at(checkpoint.cursor, chain.format)
     history = cursor.extended(items + archive.output)
     tail = history.preamble + spliced(history, 0, len(history), _hidden_calls(store, checkpoint, history))
     # Format 1 lost the digests of redacted items, by which recalls are found. Reasoning is refused without its call.

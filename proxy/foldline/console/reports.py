@@ -1,6 +1,6 @@
 """What `list`, `show` and `diff` print, each as a table and as JSON."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import groupby
 
 from foldline.codec.jsonio import Json
@@ -11,7 +11,17 @@ from foldline.console.reading import readable
 from foldline.console.terminal import Cell
 from foldline.console.wording import amount, counted, moment, money, one_line
 from foldline.store.queries import cost, net_saved, net_saved_cost
-from foldline.store.records import DOLLAR, Conversation, Event, Spent, Totals, Turn, field_names, public_name
+from foldline.store.records import (
+    DOLLAR,
+    CheckpointInfo,
+    Conversation,
+    Event,
+    Spent,
+    Totals,
+    Turn,
+    field_names,
+    public_name,
+)
 
 _LISTED = 20  # compactions or forks, of which --json has all
 _RUN_ENDS = 3  # items shown at each end of a run with one fate
@@ -85,7 +95,8 @@ def comparison_json(comparison: Comparison) -> Json:
         return {"fate": entry.fate, "kind": wording.kind(item), "tokens": item.tokens, "text": item.text}
 
     sides = {"before": [*map(described, comparison.before)], "after": [*map(described, comparison.after)]}
-    return asdict(comparison.checkpoint) | {"notes": comparison.notes} | sides
+    info = {name: getattr(comparison.checkpoint, name) for name in field_names(CheckpointInfo)}
+    return info | {"notes": comparison.notes} | sides
 
 
 def print_conversations(conversations: list[Conversation], shadow: set[str]) -> None:

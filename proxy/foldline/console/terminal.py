@@ -37,11 +37,11 @@ def heading(text: str) -> None:
     say(f"\n{text}", "bold")
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]], *, header: bool = True) -> None:
+def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     """A name that ends in > is aligned right; one that ends in ~ gives way on a narrow screen. Empty ones go."""
     cells = [[_cell(cell) for cell in row] for row in rows]
     used = [n for n in range(len(columns)) if any(row[n] for row in cells)]
-    grid = Table(box=None, pad_edge=False, header_style="dim", show_header=header)
+    grid = Table(box=None, pad_edge=False, header_style="dim")
     for name in (columns[n] for n in used):
         title = Text(name.rstrip(">~").upper(), no_wrap=True)
         grid.add_column(title, justify="right" if name.endswith(">") else "left", no_wrap=not name.endswith("~"))

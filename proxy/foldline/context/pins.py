@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from foldline.formats import edits
 from foldline.formats.items import Item
-from foldline.policy.values import Pattern
+from foldline.policy.patterns import Pattern
 
 _LONGEST_PIN = 2_000
 
@@ -23,9 +23,9 @@ def pinned_lines(items: Sequence[Item], pins: Sequence[Pattern], redact: edits.R
 def _pinned_spans(text: str, pin: Pattern) -> Iterator[tuple[int, int]]:
     """A match inside the last span adds none, or a long line would be copied once for each match in it."""
     covered = 0
-    for match in pin.finditer(text):
-        if match.end() > max(match.start(), covered):
-            start, covered = _lines_around(text, *match.span())
+    for first, end in pin.spans(text):
+        if end > max(first, covered):
+            start, covered = _lines_around(text, first, end)
             yield start, covered
 
 

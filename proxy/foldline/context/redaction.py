@@ -6,7 +6,7 @@ from typing import Any
 
 from foldline.formats import edits, stored
 from foldline.formats.items import Item
-from foldline.policy.values import Pattern
+from foldline.policy.patterns import Pattern, replaced
 
 _REDACTED = "[redacted]"
 _ESCAPED_SPACE = re.compile(r"\\{1,8}(?:[nrtbf]|u[0-9a-fA-F]{4})")
@@ -54,10 +54,4 @@ class Redactor:
 def _redacted_past_escapes(text: str, pattern: Pattern) -> str:
     """In JSON a secret may follow `\\n`, which ends in a letter. So such escapes are also read as line ends."""
     plain = _ESCAPED_SPACE.sub(lambda escape: "\n" * len(escape[0]), text)
-    if plain == text:
-        return text
-    pieces, done = [], 0
-    for match in pattern.finditer(plain):
-        pieces += [text[done : match.start()], _REDACTED]
-        done = match.end()
-    return "".join([*pieces, text[done:]])
+    return text if plain == text else replaced(text, pattern.spans(plain), _REDACTED)

@@ -4,25 +4,9 @@
 keeps up with it, and `policy` picks the settings for a caller.
 """
 
-from foldline.policy.catalogue import known_model
-from foldline.policy.hook import Hook
 from foldline.policy.loading import load_policy
 from foldline.policy.policy import Policy, RequestFacts, Resolved
-from foldline.policy.presets import PRESETS
-from foldline.policy.settings import Budgets, ModelLimits, Quota, Settings
+from foldline.policy.settings import Budgets, Quota, Settings
 from foldline.policy.source import PolicySource
 
-__all__ = [
-    "PRESETS",
-    "Budgets",
-    "Hook",
-    "ModelLimits",
-    "Policy",
-    "PolicySource",
-    "Quota",
-    "RequestFacts",
-    "Resolved",
-    "Settings",
-    "known_model",
-    "load_policy",
-]
+__all__ = ["Budgets", "Policy", "PolicySource", "Quota", "RequestFacts", "Resolved", "Settings", "load_policy"]

@@ -1,7 +1,7 @@
 """A pattern that a policy gives. It finds what Python's `re` would, by whichever engine is safe and quick."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,23 +12,6 @@ from foldline.policy.translation import Translation
 # RE2 gives up the interpreter's lock at each call, which costs more than `re` takes over a short text.
 _SHORT = 1_000
 _FEW_WAYS = 4 * _SHORT
-
-
-@dataclass(frozen=True, slots=True)
-class PatternMatch:
-    """Where a pattern matched."""
-
-    _start: int
-    _end: int
-
-    def start(self) -> int:
-        return self._start
-
-    def end(self) -> int:
-        return self._end
-
-    def span(self) -> tuple[int, int]:
-        return self._start, self._end
 
 
 @dataclass(unsafe_hash=True)
@@ -49,28 +32,21 @@ class Pattern:
         if self._python.match(""):
             raise ValueError("matches empty text, so it would match everywhere")
 
-    def match(self, text: str) -> PatternMatch | None:
-        return next(self._matches(text, anchored=True), None)
+    def match(self, text: str) -> bool:
+        """Whether it matches at the start."""
+        return any(self.spans(text, anchored=True))
 
-    def finditer(self, text: str) -> Iterator[PatternMatch]:
-        return self._matches(text, anchored=False)
+    def spans(self, text: str, *, anchored: bool = False) -> Iterator[tuple[int, int]]:
+        if len(text) > self._short and (spans := self._translation.spans(text, anchored=anchored)) is not None:
+            return spans
+        found = [self._python.match(text)] if anchored else self._python.finditer(text)
+        return (match.span() for match in found if match)
 
     def sub(self, replacement: str, text: str) -> str:
         """`replacement` is plain text, not a template."""
         if len(text) <= self._short and not self._python.search(text):
             return text
-        pieces, done = [], 0
-        for match in self.finditer(text):
-            pieces += [text[done : match.start()], replacement]
-            done = match.end()
-        return "".join([*pieces, text[done:]])
-
-    def _matches(self, text: str, *, anchored: bool) -> Iterator[PatternMatch]:
-        spans = self._translation.spans(text, anchored=anchored) if len(text) > self._short else None
-        if spans is None:
-            found = [self._python.match(text)] if anchored else self._python.finditer(text)
-            spans = (match.span() for match in found if match)
-        return (PatternMatch(*span) for span in spans)
+        return replaced(text, self.spans(text), replacement)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
@@ -83,3 +59,11 @@ class Pattern:
     @classmethod
     def __get_pydantic_json_schema__(cls, *_: object) -> dict[str, Any]:
         return {"format": "regex", "type": "string"}
+
+
+def replaced(text: str, spans: Iterable[tuple[int, int]], replacement: str) -> str:
+    pieces, done = [], 0
+    for start, end in spans:
+        pieces += [text[done:start], replacement]
+        done = end
+    return "".join([*pieces, text[done:]])

@@ -12,7 +12,8 @@ from foldline.codec.jsonio import Json, dumps
 from foldline.formats.outcome import Usage
 from foldline.formats.responses.items import ResponsesItem
 from foldline.formats.transcripts.reading import Transcript
-from foldline.policy import Policy, known_model
+from foldline.policy import Policy
+from foldline.policy.catalogue import known_model
 from foldline.replay.local_proxy import client_of, proxy_for
 from foldline.replay.retention import Judge, Retention
 from foldline.simulator import shapes

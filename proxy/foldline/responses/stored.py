@@ -46,7 +46,7 @@ class StoredResponses:
         await self._background.settle(caller, link, outcome)
         shown = outcome.response
         if shown and notes.rounds:
-            shown = RoundMerger.load(notes.rounds).response(shown, outcome.output_values)
+            shown = RoundMerger(**notes.rounds).response(shown, outcome.output_values)
         return status, headers, body if shown == outcome.response else jsonio.dumps(shown)
 
     async def _delete(
@@ -82,4 +82,4 @@ def _delete_conversation(store: Store, account: str, realm: str | None, name: st
 def _round_ids(link: Link) -> list[str]:
     """The upstream's responses that the client saw as this one, in order."""
     saved = LinkNotes.of(link).rounds
-    return [*(RoundMerger.load(saved).earlier_ids if saved else []), link.upstream_id or link.id]
+    return [*(RoundMerger(**saved).earlier_ids if saved else []), link.upstream_id or link.id]

@@ -209,10 +209,6 @@ def checkpoints(reader: RowSource, conversation: str) -> list[CheckpointInfo]:
     return [CheckpointInfo(*row) for row in reader.rows(select, conversation)]
 
 
-def info_of(checkpoint: CheckpointInfo) -> CheckpointInfo:
-    return CheckpointInfo(*[getattr(checkpoint, field.name) for field in fields(CheckpointInfo)])
-
-
 def grouped_usage(
     reader: RowSource, by: Sequence[Grouping], since: float, among: list[str] | None = None
 ) -> list[tuple[list[Group], UsageTotals]]:

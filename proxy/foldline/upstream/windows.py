@@ -10,7 +10,9 @@ from cachetools import TTLCache
 from foldline.codec import jsonio
 from foldline.codec.jsonio import Json, as_count, as_list, as_object
 from foldline.errors import ApiError
-from foldline.policy import ModelLimits, Policy, known_model
+from foldline.policy import Policy
+from foldline.policy.catalogue import known_model
+from foldline.policy.settings import ModelLimits
 from foldline.upstream.caller import Caller
 
 _LISTING_SECONDS, _LISTING_RETRY = 600, 5

@@ -86,7 +86,10 @@ async def _run(hook: Hook, message: bytes) -> bytes:
         start_new_session=True,
     )
     try:
-        _send(process, message + b"\n")
+        stdin = cast(asyncio.WriteTransport, process.get_pipe_transport(0))
+        if not stdin.is_closing():  # a hook need not read its input
+            stdin.write(message + b"\n")
+            stdin.close()
         await output.ended.wait()
         reply = _bounded(output.reply)
         await output.exited.wait()
@@ -100,10 +103,3 @@ async def _run(hook: Hook, message: bytes) -> bytes:
     if status := process.get_returncode():
         raise HookError(f"exit status {status}")
     return reply
-
-
-def _send(process: asyncio.SubprocessTransport, message: bytes) -> None:
-    stdin = cast(asyncio.WriteTransport, process.get_pipe_transport(0))
-    if not stdin.is_closing():  # a hook need not read its input
-        stdin.write(message)
-        stdin.close()

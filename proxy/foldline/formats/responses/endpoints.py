@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from foldline.codec import jsonio
 
-CREATE, COMPACT, CHAT = "responses", "responses/compact", "chat/completions"
+CREATE, COMPACT = "responses", "responses/compact"
 RESPONSES, CONVERSATIONS, INPUT_ITEMS = "responses", "conversations", "input_items"  # parts of a stored thing's path
 
 _GENERATING = re.compile(r"(.*/)?(completions|responses|messages|runs|batches)|realtime(/.*)?")

@@ -10,7 +10,10 @@ _ECHOED = ("previous_response_id", "conversation", "context_management", "tool_c
 
 @dataclass
 class RoundMerger:
-    """What the upstream's latest response lacks, or must not show, to be the one that the client asked for."""
+    """What the upstream's latest response lacks, or must not show, to be the one that the client asked for.
+
+    Its fields' names are stored as keys in a link's notes, and so are part of their version.
+    """
 
     hidden_tool: str = ""
     echoes: Json = field(default_factory=dict)  # fields of the request that the upstream didn't get
@@ -19,22 +22,9 @@ class RoundMerger:
     earlier_ids: list[str] = field(default_factory=list)  # of the responses that they came in
     earlier_usage: list[Json] = field(default_factory=list)
 
-    @classmethod
-    def load(cls, saved: Json) -> "RoundMerger":
-        """The keys are part of the version of the link's notes, which hold them."""
-        keys = ("hidden_tool", "echoes", "id", "earlier", "earlier_ids", "earlier_usage")
-        return cls(*(saved[key] for key in keys))
-
     def dump(self, earlier: list[Json]) -> Json:
         """`earlier` is that field as it may be stored."""
-        return {
-            "hidden_tool": self.hidden_tool,
-            "echoes": self.echoes,
-            "id": self.id,
-            "earlier": earlier,
-            "earlier_ids": self.earlier_ids,
-            "earlier_usage": self.earlier_usage,
-        }
+        return vars(self) | {"earlier": earlier}
 
     def echo(self, envelope: ResponsesEnvelope, changed: list[str]) -> None:
         self.echoes = {name: envelope.values[name] for name in _ECHOED if name in changed and envelope.values.get(name)}

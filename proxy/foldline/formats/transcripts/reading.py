@@ -6,6 +6,7 @@ An agent's log is read as its raw history: its own compactions are left out, and
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from foldline.codec import jsonio
@@ -29,16 +30,13 @@ class Transcript:
 
     def steps(self) -> Iterator[tuple[int, int]]:
         """For each request that made this history, where its input ends and where its output does."""
-        start = None
-        for at, item in enumerate(self.items):
-            if item.from_model and start is None:
-                start = at
-            elif not item.from_model and start is not None:
-                if start:
-                    yield start, at
-                start = None
-        if start != 0:  # no request has an empty input
-            yield start or len(self.items), len(self.items)
+        end = 0
+        for from_model, run in groupby(self.items, lambda item: item.from_model):
+            start, end = end, end + len(list(run))
+            if from_model and start:  # no request has an empty input
+                yield start, end
+        if self.items and not self.items[-1].from_model:  # the last request has no answer
+            yield end, end
 
 
 def parse_transcript(data: bytes) -> Transcript:
@@ -52,7 +50,7 @@ def parse_transcript(data: bytes) -> Transcript:
     except RecursionError:
         raise ValueError("is nested too deeply") from None
     transcript = _transcript(values)
-    if not any(transcript.steps()) or not transcript.items:
+    if not any(transcript.steps()):
         raise ValueError(f"holds no conversation: {_FORMATS}")
     if all(item.kind is Kind.OTHER for item in transcript.items):
         raise ValueError(f"holds only records of unknown types, such as {transcript.items[0].type[:40]!r}: {_FORMATS}")

@@ -1,9 +1,7 @@
 """Cline, which takes a base URL only from `providers.json`."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from foldline.codec import jsonio
 from foldline.errors import ConfigError
@@ -23,6 +21,7 @@ class Cline(Adapter):
         home = invocation.option("--config") or invocation.path("CLINE_DIR", invocation.home / ".cline")
         data = invocation.option("--data-dir") or invocation.path("CLINE_DATA_DIR", Path(home, "data"))
         self._path = invocation.folders[0] / invocation.path(_FILE, Path(data, "settings/providers.json"))
+        self._document = settings.json_file(self._path)
         self._name = invocation.option("-P", "--provider") or settings.text(self._document, "lastUsedProvider")
 
     def upstreams(self) -> dict[str, str]:
@@ -47,7 +46,3 @@ class Cline(Adapter):
             copy.with_name("models.json").write_bytes(models)
         # Its shared background hub would go on using the real file.
         return Launch(self.invocation.command, {_FILE: str(copy), "CLINE_SESSION_BACKEND_MODE": "local"})
-
-    @cached_property
-    def _document(self) -> dict[str, Any]:
-        return settings.json_file(self._path)

@@ -114,11 +114,8 @@ class Connection:
         """`data` is None for a response that steering began."""
         async with lane.turn:
             lane.transport.request = data or frames.successor_request(lane.transport.request, lane.sink.shown)
-            turn, latest = (
-                SocketTurn(lane.transport, lane.memory, lane.queued, is_under_way=not data),
-                lane.memory.latest,
-            )
-            lane.queued = []
+            turn = SocketTurn(lane.transport, lane.memory, lane.queued, is_under_way=not data)
+            latest, lane.queued = lane.memory.latest, []
             with suppress(ConnectionError):
                 try:
                     await self._api.respond(
