@@ -88,7 +88,7 @@ async def test_savings_are_net_of_own_calls(client, store):
 def test_a_long_chart_comes_in_stretches_drawn_to_scale():
     steps = [TurnSize(n, n, 9_000 if n == 12_333 else 1_000, 10_000, f"w{n // 250}") for n in range(20_000)]
     events = [event(str(n), at=n + 0.5, checkpoint=f"w{n // 250}") for n in range(0, 20_000, 250)]
-    drawn = chart.chart(steps, events, 13_000)
+    drawn = chart.Chart(steps, events, 13_000)
     points = [tuple(map(float, point.split())) for point in drawn.sent[1:].split("L")]
     ticks = {text: y for y, text in drawn.y_ticks}
     x, y = min(points, key=lambda point: point[1])
@@ -96,12 +96,12 @@ def test_a_long_chart_comes_in_stretches_drawn_to_scale():
     assert (ticks["0"] - y) / (ticks["0"] - ticks["10k"]) == pytest.approx(0.9, abs=0.01)
     assert drawn.limit == f"M{chart.LEFT:.1f} {ticks['10k']}H{chart.RIGHT}"
     assert [(x, mark.id) for x, mark in drawn.marks] == [(points[n][0], str(12_000 + n)) for n in (0, 250, 500, 750)]
-    assert [chart.chart(steps, [], until).turns for until in (0, 10**9)] == [range(1_000), range(19_000, 20_000)]
+    assert [chart.Chart(steps, [], until).turns for until in (0, 10**9)] == [range(1_000), range(19_000, 20_000)]
 
 
 def test_the_chart_gives_each_limit_of_a_model_switch():
     limits = [10_000] * 3 + [900_000] * 3 + [6_000] * 3
-    drawn = chart.chart([TurnSize(n, 3_000, 3_000, limit, "") for n, limit in enumerate(limits)], [], 9)
+    drawn = chart.Chart([TurnSize(n, 3_000, 3_000, limit, "") for n, limit in enumerate(limits)], [], 9)
     ticks = {text: y for y, text in drawn.y_ticks}
     assert drawn.limits == [10_000, 900_000, 6_000]
     assert drawn.limit == f"M0.0 {ticks['10k']}H31.25M68.75 {ticks['6k']}H100"

@@ -50,10 +50,10 @@ def show(
 ) -> None:
     """Show a conversation's tokens, cost, compactions and forks."""
     from foldline.console import lookup, reports, terminal
-    from foldline.console.overview import overview
+    from foldline.console.overview import Overview
 
     with existing_store(store) as opened:
-        found = overview(opened, lookup.conversation(opened, conversation), calls)
+        found = Overview(opened, lookup.conversation(opened, conversation), calls)
     if json:
         terminal.print_json(reports.overview_json(found))
     else:
@@ -110,7 +110,7 @@ def usage(
     since = lookup.days_back(days)
     with existing_store(store) as opened:
         among = None if account is None else lookup.accounts(opened, account)
-        found = usage_report.report(opened, groupings, since, among)
+        found = usage_report.UsageReport(opened, groupings, since, among)
     if json:
         terminal.print_json(usage_report.as_json(found))
     elif csv:

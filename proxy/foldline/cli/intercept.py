@@ -1,16 +1,12 @@
 """`foldline intercept`. It imports what it needs when it runs, so that `--help` stays quick."""
 
-import shlex
 import sys
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from foldline.cli import serve
 from foldline.cli.options import StoreOption
 from foldline.errors import ConfigError
-
-if TYPE_CHECKING:
-    from foldline.server.app import Options
 
 
 def require_mitmproxy() -> None:
@@ -40,6 +36,7 @@ def intercept(
     from foldline import logs
     from foldline.server import process
     from foldline.server.app import Options
+    from foldline.server.intercept import proxy
     from foldline.server.intercept.routes import bases_for
 
     logs.configure(log_level)
@@ -54,18 +51,4 @@ def intercept(
         grace=grace,
     )
     process.allow_many_files()
-    process.run(_intercept(options, bases_for(upstream or [], anthropic_upstream)))
-
-
-async def _intercept(options: "Options", upstreams: list[str]) -> None:
-    from foldline.server import process
-    from foldline.server.intercept.proxy import intercepting
-
-    async with intercepting(options, upstreams) as interceptor:
-        own = interceptor.proxies[0]
-        lines = [f"export {name}={shlex.quote(value)}" for name, value in interceptor.variables.items()]
-        lines.append(f"# Metrics: {own.origin}/metrics")
-        names = [proxy.upstream.name for proxy in interceptor.proxies]
-        await process.until_stopped(
-            lambda: process.announce(interceptor.origin, " ".join(names), lines, own.dashboard_url)
-        )
+    process.run(proxy.serve(options, bases_for(upstream or [], anthropic_upstream)))

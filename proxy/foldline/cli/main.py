@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from foldline.cli import dashboard, demo, encrypt, inspect, intercept, maintain, policy, replay, run, serve
+from foldline.cli import dashboard, demo, inspect, intercept, maintain, policy, replay, run, serve
 from foldline.errors import ConfigError, StoreError
 
 EXIT_FAILED, EXIT_USAGE = 1, 2
@@ -37,7 +37,7 @@ for command in (intercept.intercept, demo.demo, replay.replay, dashboard.dashboa
 app.command("list")(inspect.list_conversations)
 for reading in (inspect.show, inspect.diff, inspect.usage, inspect.export):
     app.command()(reading)
-for changing in (maintain.compact, maintain.forget, maintain.verify, encrypt.encrypt):
+for changing in (maintain.compact, maintain.forget, maintain.verify, maintain.encrypt):
     app.command()(changing)
 app.add_typer(policy.app, name="policy")
 

@@ -3,6 +3,7 @@
 import secrets
 import sys
 import time
+from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -74,17 +75,15 @@ def forget(
             _confirm(f"conversation {target.id}" + f" and {counted(count - 1, 'fork')}" * (count > 1))
         elif not yes:
             _confirm(f"{counted(count, 'conversation')}{' and the usage' * usage} of account {', '.join(accounts)}")
-        with terminal.progress() as progress:
-            task = progress.add_task("Erasing", total=count)
+        with terminal.progress("Erasing") as progress:
             if accounts:
                 time.sleep(_NOTICE_SECONDS)  # for conversations so new that no proxy has written them yet
             erased = erasure.forget_conversation(database, target) if target else 0
             for batch in (batch for each in accounts for batch in erasure.forget_account(database, each, usage=usage)):
                 erased += batch
-                progress.update(task, completed=erased)
+                progress(erased, count)
             time.sleep(_NOTICE_SECONDS)  # for the proxies to drop their caches
-            progress.remove_task(task)
-            progress.add_task("Rewriting the file", total=None)
+        with terminal.progress("Rewriting the file"):
             _scrub(opened)
     if json:
         terminal.print_json({"conversations": erased, "accounts": accounts})
@@ -104,11 +103,8 @@ def verify(
     from foldline.console.wording import counted
     from foldline.store import audit
 
-    with existing_store(store) as opened, terminal.progress() as progress:
-        task = progress.add_task("Checking", total=None)
-        faults = list(
-            audit.faults(opened.database, lambda done, total: progress.update(task, completed=done, total=total))
-        )
+    with existing_store(store) as opened, terminal.progress("Checking") as progress:
+        faults = list(audit.faults(opened.database, progress))
         if scrub and not faults:
             _scrub(opened)
     if json:
@@ -119,6 +115,32 @@ def verify(
         verdict = f"has {counted(len(faults), 'fault')}" if faults else "is sound"
         terminal.say(f"The store {opened.database.name} {verdict}.", "red" if faults else "green")
     raise typer.Exit(bool(faults))
+
+
+def encrypt(store: StoreOption = None, json: JsonOption = False) -> None:
+    """Encrypt the store with FOLDLINE_STORE_KEY. To change its key, put the present one in FOLDLINE_OLD_STORE_KEY."""
+    from foldline.console import terminal
+    from foldline.store import keys, rekeying
+    from foldline.store.store import database_at
+
+    if not (key := keys.from_environment()):
+        raise ConfigError(f"set {keys.KEY} to the new key, as from `openssl rand -hex 32`, and keep a copy of it")
+    old_key = keys.from_environment(keys.OLD_KEY)
+    with closing(database_at(store, create=False)) as database, terminal.progress("Encrypting") as progress:
+        try:
+            rows = rekeying.encrypt(database, key, old_key, progress)
+        except StoreError as error:
+            raise ConfigError(f"cannot encrypt the store {database.name}: {error}") from None
+        try:
+            rekeying.wipe(database)  # also if it had the key, since an earlier run may have been cut short here
+        except StoreError as error:
+            raise StoreError(f"the store has the new key, but old traces may remain: {error}; run this again") from None
+    if json:
+        terminal.print_json({"changed": rows is not None, "rows": rows or 0})
+    elif rows is None:
+        terminal.say(f"The store {database.name} has this key already.")
+    else:
+        terminal.say(f"Encrypted the store {database.name}. Restart every proxy with this {keys.KEY}.")
 
 
 def _confirm(what: str) -> None:

@@ -35,12 +35,14 @@ def run(
     """Run a command behind a private proxy, and end as it ends."""
     if intercept:
         require_mitmproxy()
+    from foldline import logs
     from foldline.launch import adapters, child, private
     from foldline.launch.invocation import Invocation
     from foldline.server.app import Options
 
     invocation = Invocation(command, os.environ, Path(), upstream, anthropic_upstream, window)
     options = Options(port=0, window=window, store=store, policy=policy, timeout=timeout)
-    with private.logging_to(log, log_level):
+    with private.open_log(log) as file:
+        logs.configure(log_level, file)
         status = private.run_behind(adapters.adapter_for(invocation), options, intercept=intercept, quiet=quiet)
     child.end_as(status)

@@ -12,7 +12,6 @@ from importlib.resources import files
 from urllib.parse import parse_qsl
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from foldline.console.sessions import LIFETIME, SignIns
 from foldline.errors import ConfigError, StoreError
@@ -50,8 +49,8 @@ def dashboard(store: Store, token: str) -> web.Application:
     app.router.add_get("/style.css", style)
     app.router.add_post("/sign-out", site.sign_out)
     for path, page in (_PAGES | {"": "conversations", "/{id:.*}": ""}).items():
-        app.router.add_get(path, site.handler(page))
-        app.router.add_post(path, site.handler(page))  # the form for the token, which stands in for any page
+        app.router.add_get(path, partial(site.show, page))
+        app.router.add_post(path, partial(site.show, page))  # the form for the token, which stands in for any page
     return app
 
 
@@ -72,16 +71,13 @@ class _Dashboard:
         yield
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def handler(self, page: str) -> Handler:
-        async def handle(request: web.Request) -> web.Response:
-            is_form = request.content_type == "application/x-www-form-urlencoded"
-            form = dict(parse_qsl((await request.read()).decode(errors="replace"))) if is_form else {}
-            token = form.get("token", request.query.get("token"))
-            if token and self._sessions.is_token(token):
-                return self._sign_in(request)
-            return await self._in_thread(partial(self._page, page, request, tried=token is not None))
-
-        return handle
+    async def show(self, page: str, request: web.Request) -> web.Response:
+        is_form = request.content_type == "application/x-www-form-urlencoded"
+        form = dict(parse_qsl((await request.read()).decode(errors="replace"))) if is_form else {}
+        token = form.get("token", request.query.get("token"))
+        if token and self._sessions.is_token(token):
+            return self._sign_in(request)
+        return await self._in_thread(partial(self._page, page, request, tried=token is not None))
 
     async def sign_out(self, request: web.Request) -> web.Response:
         def end() -> web.Response:

@@ -1,13 +1,14 @@
 """The dashboard's pages. Each reads the store and returns HTML, so each runs in a thread. Each has a bounded size."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Generic, TypeVar
 from urllib.parse import urlencode
 
-from foldline.console import chart, fates, lookup, reports, usage
+from foldline.console import chart, fates, lookup, usage
 from foldline.console.comparison import Entry, compare, is_shadow
-from foldline.console.overview import overview
+from foldline.console.overview import Overview
 from foldline.console.reading import ROLES, Search, readable
 from foldline.console.rendering import render
 from foldline.console.transcript import NumberedHistory
@@ -22,15 +23,15 @@ _ROWS, _ITEMS, _CALLS, _LARGEST, _CHARACTERS = 50, 100, 12, 5, 100_000
 _LISTING = ("q", "account", "days", "before")
 
 
-@dataclass(slots=True)
 class Page(Generic[T]):
     """One page of a long list or text. `number` runs from 1 to `last`, and `start` is the index of its first row."""
 
-    rows: Sequence[T]
-    number: int
-    last: int
-    start: int
-    total: int
+    def __init__(self, rows: Sequence[T], wanted: str | None, size: int) -> None:
+        self.total = len(rows)
+        self.last = max(1, math.ceil(self.total / size))
+        self.number = min(max(_number(wanted, 1), 1), self.last)
+        self.start = (self.number - 1) * size
+        self.rows = rows[self.start : self.start + size]
 
 
 def conversations(store: Store, id: str, query: Query) -> str:
@@ -40,7 +41,7 @@ def conversations(store: Store, id: str, query: Query) -> str:
     found = queries.recent(database, _ROWS + 1, search=search, among=among, before=before)
     spent = queries.grouped_usage(database, ["account", "model"], since, among)
     accounts, models = (_totals_by(spent, dimension) for dimension in (0, 1))
-    quotas = usage.report(store, ["account"], since, among).quotas if among else []
+    quotas = usage.quotas(store, since, among) if among else []
     return render(
         "conversations",
         {"from": urlencode({name: query[name] for name in _LISTING if query.get(name)})},
@@ -58,22 +59,22 @@ def conversations(store: Store, id: str, query: Query) -> str:
         total=queries.total(accounts),
         accounts=accounts,
         models=models,
-        quotas=[(left["period"], reports.quota_left(left)) for _, left in quotas],
+        quotas=[(left["period"], usage.quota_left(left)) for left in quotas],
         shown=_ROWS if query.get("all") else _LARGEST,
     )
 
 
 def conversation(store: Store, id: str, query: Query) -> str:
-    found = overview(store, lookup.conversation(store, id), _CALLS)
+    found = Overview(store, lookup.conversation(store, id), _CALLS)
     steps = queries.steps(store.database, found.conversation.id)
     return render(
         "conversation",
         query,
         it=found.conversation,
         overview=found,
-        chart=chart.chart(steps, found.events, _number(query.get("turn"), len(steps))) if steps else None,
-        events=_page(found.events[::-1], query.get("page"), _ROWS),
-        lineage=_page(found.lineage, query.get("forks"), _ROWS),
+        chart=chart.Chart(steps, found.events, _number(query.get("turn"), len(steps))) if steps else None,
+        events=Page(found.events[::-1], query.get("page"), _ROWS),
+        lineage=Page(found.lineage, query.get("forks"), _ROWS),
     )
 
 
@@ -81,7 +82,7 @@ def history(store: Store, id: str, query: Query) -> str:
     found, filters = lookup.conversation(store, id), _filters(query)
     transcript, search = NumberedHistory(store, found), Search.of(filters["q"])
     numbers, at = transcript.find(search, filters["role"], filters["fate"]), _number(query.get("at"), 0)
-    page = _page(numbers, str(numbers.index(at) // _ITEMS + 1) if at and at in numbers else query.get("page"), _ITEMS)
+    page = Page(numbers, str(numbers.index(at) // _ITEMS + 1) if at and at in numbers else query.get("page"), _ITEMS)
     checkpoint = transcript.archive.checkpoint
     return render(
         "history",
@@ -121,14 +122,12 @@ def checkpoint(store: Store, id: str, query: Query) -> str:
     comparison, search = compare(store, found), Search.of(filters["q"])
 
     def side(name: str, entries: list[Entry]) -> Page[tuple[int, Entry]]:
-        role, fate = filters["role"], filters["fate"]
         wanted = [
             (place, entry)
             for place, entry in enumerate(entries, 1)
-            if fate in ("", entry.fate) and (not role or entry.item.kind in ROLES[role])
-            if not search.terms or search.matches(readable(entry.item))
+            if filters["fate"] in ("", entry.fate) and search.finds(entry.item, filters["role"])
         ]
-        return _page(wanted, query.get(name), _ITEMS)
+        return Page(wanted, query.get(name), _ITEMS)
 
     siblings = queries.checkpoints(store.database, found.conversation)
     return render(
@@ -157,7 +156,7 @@ def checkpoint_item(store: Store, id: str, query: Query) -> str:
 def _whole(entry: Entry, query: Query) -> dict[str, object]:
     """An item's text comes in pages, and opens at the one with what was searched for."""
     text, search = readable(entry.item), Search.of(_filters(query)["q"])
-    page = _page(text, query.get("page") or str(search.position(text) // _CHARACTERS + 1), _CHARACTERS)
+    page = Page(text, query.get("page") or str(search.position(text) // _CHARACTERS + 1), _CHARACTERS)
     return {"entry": entry, "page": page, "search": search}
 
 
@@ -181,13 +180,6 @@ def _filters(query: Query) -> dict[str, str]:
 
 def _one_of(choices: Collection[str], given: str | None) -> str:
     return given if given and given in choices else ""
-
-
-def _page(rows: Sequence[T], wanted: str | None, size: int) -> Page[T]:
-    last = max(1, -(-len(rows) // size))
-    number = min(max(_number(wanted, 1), 1), last)
-    start = (number - 1) * size
-    return Page(rows[start : start + size], number, last, start, len(rows))
 
 
 def _number(text: str | None, default: int) -> int:

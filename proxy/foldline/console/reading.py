@@ -72,7 +72,11 @@ class Search:
         terms = [(phrase or word).split() for phrase, word in _TERM.findall(query)]
         return cls([re.compile(r"\s+".join(map(re.escape, words)), re.IGNORECASE) for words in terms if words])
 
-    def matches(self, text: str) -> bool:
+    def finds(self, item: Item, role: str) -> bool:
+        """`role` is one of `ROLES`, or empty for any."""
+        if role and item.kind not in ROLES[role]:
+            return False
+        text = readable(item) if self.terms else ""
         return all(term.search(text) for term in self.terms)
 
     def position(self, text: str) -> int:

@@ -11,17 +11,7 @@ from foldline.console.reading import readable
 from foldline.console.terminal import Cell
 from foldline.console.wording import amount, counted, moment, money, one_line
 from foldline.store.queries import cost, net_saved, net_saved_cost
-from foldline.store.records import (
-    DOLLAR,
-    CheckpointInfo,
-    Conversation,
-    Event,
-    Spent,
-    Totals,
-    Turn,
-    field_names,
-    public_name,
-)
+from foldline.store.records import DOLLAR, CheckpointInfo, Conversation, Event, Totals, Turn, field_names, public_name
 
 _LISTED = 20  # compactions or forks, of which --json has all
 _RUN_ENDS = 3  # items shown at each end of a run with one fate
@@ -47,24 +37,6 @@ def totals_json(totals: Totals) -> Json:
         "cost_usd": _dollars(cost(totals)),
         "net_saved_usd": _dollars(net_saved_cost(totals)),
     }
-
-
-def quota_json(spent: Spent, tokens: int | None, dollars: float | None) -> Json:
-    return {
-        "tokens": tokens,
-        "tokens_left": None if tokens is None else max(tokens - spent.tokens, 0),
-        "usd": dollars,
-        "usd_left": None if dollars is None else _dollars(max(round(dollars * DOLLAR) - spent.cost, 0)),
-    }
-
-
-def quota_left(quota: Json) -> str:
-    parts = []
-    if quota["tokens"] is not None:
-        parts.append(f"{quota['tokens_left']:,} of {quota['tokens']:,} tokens")
-    if quota["usd"] is not None:
-        parts.append(" of ".join(money(round(quota[name] * DOLLAR)) for name in ("usd_left", "usd")))
-    return ", ".join(parts)
 
 
 def _dollars(billionths: int | None) -> float | None:

@@ -4,7 +4,8 @@ import csv
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from rich.console import Console
@@ -77,11 +78,17 @@ def print_csv(rows: Iterable[Sequence[object]]) -> None:
     csv.writer(sys.stdout, lineterminator="\n").writerows(map(cell, row) for row in rows)
 
 
-def progress() -> Progress:
-    """On standard error, only if that is a terminal, and gone when done."""
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+@contextmanager
+def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with how much is done, and of how much.
+
+    The bar is on standard error, only if that is a terminal, and gone when done.
+    """
+    columns = TextColumn(doing), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     quiet = not sys.stderr.isatty()
-    return Progress(*columns, console=Console(stderr=True), transient=True, disable=quiet, redirect_stdout=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=quiet, redirect_stdout=False) as bar:
+        task = bar.add_task(doing, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _cell(cell: Cell) -> Text:

@@ -8,7 +8,7 @@ from functools import cache
 from foldline.console import fates
 from foldline.console.archive import cursor_position, items_in, read_archive
 from foldline.console.comparison import Entry
-from foldline.console.reading import ROLES, Search, readable
+from foldline.console.reading import Search
 from foldline.formats.items import Item
 from foldline.formats.stored import decode_element
 from foldline.store import Store
@@ -36,9 +36,7 @@ class NumberedHistory:
     def find(self, search: Search, role: str, fate: str) -> Sequence[int]:
         found: Sequence[int] = self.numbers
         if search.terms or role:
-            items = ((number, self.item(number)) for number in found)
-            in_role = ((number, item) for number, item in items if not role or item.kind in ROLES[role])
-            found = [number for number, item in in_role if not search.terms or search.matches(readable(item))]
+            found = [number for number in found if search.finds(self.item(number), role)]
         return [entry.number for entry in self.entries(found) if entry.fate == fate] if fate else found
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:

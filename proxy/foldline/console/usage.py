@@ -1,6 +1,5 @@
 """What `usage` prints: totals by group as a table, JSON or CSV, and what is left of each account's quota."""
 
-from dataclasses import dataclass
 
 from foldline.codec.jsonio import Json
 from foldline.console import reports, terminal, wording
@@ -9,6 +8,7 @@ from foldline.console.wording import amount, counted, money
 from foldline.policy import Quota
 from foldline.store import Store, queries
 from foldline.store.queries import Group, Grouping, UsageTotals, net_saved, net_saved_cost
+from foldline.store.records import DOLLAR, Spent
 
 _COLUMNS = (
     "turns>", "input>", "cached>", "written>", "output>", "own>", "saved>", "share>", "shadow>", "cost>", "saved $>",
@@ -16,34 +16,42 @@ _COLUMNS = (
 )  # fmt: skip
 
 
-@dataclass(slots=True)
 class UsageReport:
     """A period's usage, and the quotas that its accounts were last under."""
 
-    since: float
-    by: list[Grouping]
-    rows: list[tuple[list[Group], UsageTotals]]
-    quotas: list[tuple[queries.AccountQuota, Json]]
-
-    @property
-    def total(self) -> UsageTotals:
-        return queries.total([totals for _, totals in self.rows])
+    def __init__(self, store: Store, by: list[Grouping], since: float, among: list[str] | None) -> None:
+        self.by, self.since = by, since
+        self.rows = queries.grouped_usage(store.database, by, since, among)
+        self.total = queries.total([totals for _, totals in self.rows])
+        self.quotas = quotas(store, since, among)
 
 
-def report(store: Store, by: list[Grouping], since: float, among: list[str] | None) -> UsageReport:
-    rows = queries.grouped_usage(store.database, by, since, among)
-    for groups, totals in rows:
-        if "day" in by:
-            day = wording.day(groups[by.index("day")].key)
-            groups[by.index("day")] = Group(day, day)
-        totals.key, totals.name = groups[0]
-    quotas = []
-    for account in queries.account_quotas(store.database, since, among):
-        if (quota := Quota.model_validate_json(account.quota)).limits_account:
-            spent = store.account_spent(account.payer, account.account, quota.period_start())
-            left = reports.quota_json(spent, quota.account, quota.account_usd)
-            quotas.append((account, {"period": quota.period} | left))
-    return UsageReport(since, by, rows, quotas)
+def quotas(store: Store, since: float, among: list[str] | None) -> list[Json]:
+    found = []
+    for account, name, payer, stored in queries.account_quotas(store.database, since, among):
+        if (quota := Quota.model_validate_json(stored)).limits_account:
+            spent = store.account_spent(payer, account, quota.period_start())
+            found.append({"account": account, "name": name, "period": quota.period} | _left(quota, spent))
+    return found
+
+
+def _left(quota: Quota, spent: Spent) -> Json:
+    tokens, dollars = quota.account, quota.account_usd
+    return {
+        "tokens": tokens,
+        "tokens_left": None if tokens is None else max(tokens - spent.tokens, 0),
+        "usd": dollars,
+        "usd_left": None if dollars is None else max(round(dollars * DOLLAR) - spent.cost, 0) / DOLLAR,
+    }
+
+
+def quota_left(quota: Json) -> str:
+    parts = []
+    if quota["tokens"] is not None:
+        parts.append(f"{quota['tokens_left']:,} of {quota['tokens']:,} tokens")
+    if quota["usd"] is not None:
+        parts.append(" of ".join(money(round(quota[name] * DOLLAR)) for name in ("usd_left", "usd")))
+    return ", ".join(parts)
 
 
 def as_json(usage: UsageReport) -> Json:
@@ -56,7 +64,7 @@ def as_json(usage: UsageReport) -> Json:
         "by": ",".join(usage.by),
         "rows": [row(*each) for each in usage.rows],
         "total": reports.totals_json(usage.total),
-        "quotas": [{"account": each.account, "name": each.name} | left for each, left in usage.quotas],
+        "quotas": usage.quotas,
     }
 
 
@@ -83,8 +91,8 @@ def print_table(usage: UsageReport) -> None:
         terminal.say(f"\nCost: {wording.cost_parts(total)}.")
     if usage.quotas:
         terminal.heading("Quotas")
-        quotas = [[each.name or each.account, left["period"], reports.quota_left(left)] for each, left in usage.quotas]
-        terminal.table(["account~", "period", "left"], quotas)
+        rows = [[each["name"] or each["account"], each["period"], quota_left(each)] for each in usage.quotas]
+        terminal.table(["account~", "period", "left"], rows)
     if total.unpriced_calls:
         terminal.note(f"No price is known for {counted(total.unpriced_calls, 'call')}; a policy can give one.")
     if total.oversize_turns:

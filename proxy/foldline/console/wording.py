@@ -87,10 +87,6 @@ def moment(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(at))
 
 
-def day(days_since_epoch: str) -> str:
-    return moment(int(days_since_epoch) * 86_400)[:10]
-
-
 def ago(at: float) -> str:
     seconds = time.time() - at
     for unit, size in (("d", 86_400), ("h", 3_600), ("m", 60)):

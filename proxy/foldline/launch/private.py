@@ -3,12 +3,11 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TextIO
 
-from foldline import logs
 from foldline.errors import ConfigError
 from foldline.launch import child, summary
 from foldline.launch.adapters.base import Adapter
@@ -18,15 +17,11 @@ from foldline.server.app import Options, serving
 _INTERCEPT_ADVICE = "Does it read HTTPS_PROXY, and is --upstream its URL?"
 
 
-@contextmanager
-def logging_to(path: Path | None, level: str) -> Iterator[None]:
-    with ExitStack() as stack:
-        try:
-            file = stack.enter_context(Path(path or os.devnull).open("a", encoding="utf-8"))
-        except OSError as error:
-            raise ConfigError(f"cannot write the log {path}: {error.strerror}") from None
-        logs.configure(level, file)
-        yield
+def open_log(path: Path | None) -> TextIO:
+    try:
+        return Path(path or os.devnull).open("a", encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"cannot write the log {path}: {error.strerror}") from None
 
 
 def run_behind(adapter: Adapter, options: Options, *, intercept: bool, quiet: bool) -> int:

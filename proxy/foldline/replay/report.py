@@ -1,8 +1,8 @@
 """Replay files under several policies, and set the bills side by side."""
 
 import asyncio
-import functools
 import gzip
+import itertools
 import zlib
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
@@ -60,13 +60,15 @@ def _load(file: Path, window: int | None) -> Replay:
 async def _run(
     replays: list[tuple[Path, Replay]], policies: dict[str, Policy], rates: dict[str, float]
 ) -> list[ReplayedFile]:
-    comparisons = []
-    with terminal.progress() as progress:
-        task = progress.add_task("Replaying", total=len(policies) * sum(len(replay.steps) for _, replay in replays))
-        advance = functools.partial(progress.advance, task)
+    comparisons, done = [], itertools.count(1)
+    total = len(policies) * sum(len(replay.steps) for _, replay in replays)
+    with terminal.progress("Replaying") as progress:
         for file, replay in replays:
             chosen = choose_prices(rates, replay.model, list(policies.values()))
-            bills = [await replay.under(policy, name, chosen.prices, advance) for name, policy in policies.items()]
+            bills = [
+                await replay.under(policy, name, chosen.prices, lambda: progress(next(done), total))
+                for name, policy in policies.items()
+            ]
             comparisons.append(ReplayedFile(file, replay, chosen, [replay.without_proxy(chosen.prices), *bills]))
     return comparisons
 

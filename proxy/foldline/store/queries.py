@@ -3,13 +3,14 @@
 A page of conversations is found by index, and a conversation's overview loads none of its content.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from foldline.store.database import RowSource, conditions
+from foldline.store.database import Row, RowSource, conditions
 from foldline.store.records import LOST_SEGMENT, CheckpointInfo, Conversation, Event, Link, Segment, Totals, Turn
 from foldline.store.search import decrypted_labelled, decrypted_matches, matching
 from foldline.store.tables import CONVERSATIONS, EVENTS, LINKS, SEGMENTS, TURNS
@@ -30,7 +31,7 @@ _GROUPS = {
 class UsageTotals(Totals):
     """The totals of one group."""
 
-    key: str = ""  # an account's id, a model, or days since the epoch
+    key: str = ""  # an account's id, a model, or a date
     name: str = ""
 
 
@@ -39,15 +40,6 @@ class Group(NamedTuple):
 
     key: str
     name: str
-
-
-class AccountQuota(NamedTuple):
-    """The quota that an account's latest call was under."""
-
-    account: str
-    name: str
-    payer: str
-    quota: str  # JSON
 
 
 class TurnSize(NamedTuple):
@@ -220,19 +212,22 @@ def grouped_usage(
     found = []
     for row in reader.rows(select, hour_of(since), *values):
         groups = [Group(str(row[2 * n]), row[2 * n + 1]) for n in range(len(by))]
+        if "day" in by:
+            day = time.strftime("%Y-%m-%d", time.gmtime(int(groups[by.index("day")].key) * 86_400))
+            groups[by.index("day")] = Group(day, day)
         sums = dict(zip(USAGE, map(int, row[2 * len(by) :]), strict=True))
         found.append((groups, UsageTotals(groups[0].key, groups[0].name, **sums)))
     return found
 
 
-def account_quotas(reader: RowSource, since: float, among: list[str] | None = None) -> list[AccountQuota]:
-    """Of the accounts whose latest call since then was under a quota."""
+def account_quotas(reader: RowSource, since: float, among: list[str] | None = None) -> list[Row]:
+    """The id, name, payer and quota (JSON) of each account whose latest call since then was under a quota."""
     condition, values = _of_accounts(reader, among)
     ranked = f"""SELECT account, account_name, payer, quota,
         ROW_NUMBER() OVER (PARTITION BY account ORDER BY updated_at DESC) AS place
         FROM usage WHERE hour >= ? AND {condition}"""
     select = f"SELECT account, account_name, payer, quota FROM ({ranked}) ranked WHERE place = 1 AND quota <> ''"
-    return [AccountQuota(*row) for row in reader.rows(f"{select} ORDER BY 1", hour_of(since), *values)]
+    return reader.rows(f"{select} ORDER BY 1", hour_of(since), *values)
 
 
 def total(parts: list[UsageTotals]) -> UsageTotals:

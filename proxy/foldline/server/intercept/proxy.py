@@ -6,6 +6,7 @@ mitmproxy's `Master.run` is not used: it makes every task in the loop start eage
 import asyncio
 import logging
 import os
+import shlex
 import ssl
 import tempfile
 from collections.abc import AsyncIterator, Callable
@@ -21,6 +22,7 @@ from mitmproxy.options import CONF_BASENAME
 from platformdirs import user_data_path
 
 from foldline.errors import ConfigError
+from foldline.server import process
 from foldline.server.app import Options, Proxy, listen
 from foldline.server.intercept.addon import Redirect
 from foldline.server.intercept.routes import is_own_proxy, proxy_url
@@ -38,6 +40,16 @@ class Interceptor:
     certificate: Path
     variables: dict[str, str]  # for a client's environment
     proxies: list[Proxy]
+
+
+async def serve(options: Options, upstreams: list[str]) -> None:
+    """Until a signal stops it. It prints the variables that a client needs."""
+    async with intercepting(options, upstreams) as interceptor:
+        own = interceptor.proxies[0]
+        lines = [f"export {name}={shlex.quote(value)}" for name, value in interceptor.variables.items()]
+        lines.append(f"# Metrics: {own.origin}/metrics")
+        names = " ".join(proxy.upstream.name for proxy in interceptor.proxies)
+        await process.until_stopped(lambda: process.announce(interceptor.origin, names, lines, own.dashboard_url))
 
 
 @asynccontextmanager
