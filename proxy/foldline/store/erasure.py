@@ -7,6 +7,7 @@ part of one, and leaves the rest sound. Both work in short transactions, so a ru
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from foldline.store import tombstones
 from foldline.store.database import Database, Transaction
@@ -54,7 +55,7 @@ def forget_conversation(database: Database, conversation: Conversation) -> int:
         announce(transaction, "forget")
         if conversation.id == root:
             _forget_drafts(transaction, "root = ?", root)
-            return _forget_lineage(transaction, account, root)
+            return _forget_lineage(account, transaction, root)
         members = lock_lineage(transaction, root)
         doomed = with_forks(transaction, conversation)
         _hand_over_segments(transaction, members.keys() - doomed, doomed)
@@ -66,17 +67,12 @@ def forget_conversation(database: Database, conversation: Conversation) -> int:
 
 def forget_account(database: Database, account: str, *, usage: bool = False) -> Iterator[int]:
     """Erases all of the account's content, and its usage if asked. Yields how many conversations each batch held."""
-
-    def erase_lineage(transaction: Transaction, root: str) -> int:
-        tombstones.lock_for_erasing(transaction, account)
-        return _forget_lineage(transaction, account, root)
-
-    yield from _in_batches(database, erase_lineage, "SELECT root FROM conversations WHERE account = ? LIMIT ?", account)
+    own = "SELECT root FROM conversations WHERE account = ? LIMIT ?"
+    yield from _in_batches(database, partial(_forget_lineage, account), own, account)
     carried_on = "SELECT DISTINCT account, root FROM history_hashes WHERE sender <> '' AND sender = ?"
     for first, root in database.rows(carried_on, account):
         with database.transaction() as transaction:
-            tombstones.lock_for_erasing(transaction, first)
-            erased = _forget_lineage(transaction, first, root)
+            erased = _forget_lineage(first, transaction, root)
         yield erased
     with database.transaction() as transaction:
         tombstones.lock_for_erasing(transaction, account)
@@ -123,7 +119,8 @@ def _in_batches(
         time.sleep(_PAUSE_SECONDS)
 
 
-def _forget_lineage(transaction: Transaction, account: str, root: str) -> int:
+def _forget_lineage(account: str, transaction: Transaction, root: str) -> int:
+    tombstones.lock_for_erasing(transaction, account)
     members = lock_lineage(transaction, root)
     for member in members:
         tombstones.replace_conversation(transaction, member, account, root)

@@ -11,7 +11,7 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from foldline.errors import ConfigError, StoreError
-from foldline.store import deletion, erasure, keys, schema, stale_writes, tombstones, writes
+from foldline.store import deletion, erasure, keys, schema, stale_writes, writes
 from foldline.store.database import Database, batches, check_key, conditions
 from foldline.store.records import (
     TURN_COST,
@@ -57,7 +57,11 @@ class Store:
 
     def erased_conversation(self, account: str, ids: Sequence[str]) -> Conversation | None:
         """The erased conversation that any of `ids` belonged to, with only its id, account and root."""
-        return tombstones.conversation_of(self.database, account, ids)
+        for among, values in conditions(self.database, "id", filter(None, ids)):
+            select = f"SELECT conversation, root FROM tombstones WHERE {among} AND account = ? AND conversation <> ''"
+            for id, root in self.database.rows(f"{select} LIMIT 1", *values, account):
+                return Conversation(id, account, root)
+        return None
 
     def find_turn(self, account: str, digests: Sequence[bytes]) -> Turn | None:
         found = self._earliest("turns WHERE digest = column1 AND account = ? ORDER BY at DESC", digests, account)

@@ -108,22 +108,15 @@ class RecordTable(Generic[R]):
         return tuple(getattr(record, name) for name in self.key_columns)
 
     def as_stored(self, record: R, cipher: StoreCipher | None) -> R:
-        if self.blobs:
-            blobs: dict[str, Any] = {name: compressed(getattr(record, name)) for name in self.blobs}
-            record = replace(record, **blobs)
-        return self._encrypted(record, cipher)
-
-    def _encrypted(self, record: R, cipher: StoreCipher | None) -> R:
-        if not (cipher and self.private):
-            return record
-        changes: dict[str, Any] = {}
-        for name in self.private:
-            value, place = getattr(record, name), self._place(name, self.key_of(record))
-            if value and isinstance(value, str):
-                changes[name] = base64.b64encode(cipher.encrypt(printable(value).encode(), place)).decode()
-            elif value:
-                changes[name] = cipher.encrypt(value, place)
-        return replace(record, **changes)
+        changes: dict[str, Any] = {name: compressed(getattr(record, name)) for name in self.blobs}
+        if cipher:
+            for name in self.private:
+                value, place = changes.get(name, getattr(record, name)), self._place(name, self.key_of(record))
+                if value and isinstance(value, str):
+                    changes[name] = base64.b64encode(cipher.encrypt(printable(value).encode(), place)).decode()
+                elif value:
+                    changes[name] = cipher.encrypt(value, place)
+        return replace(record, **changes) if changes else record
 
     def decrypted(self, cipher: StoreCipher, column: str, key: Row, value: str | bytes) -> str | bytes:
         if not value:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 
 from foldline.store.database import RowSource, Transaction, conditions
-from foldline.store.records import TURN_COST, Conversation, Turn
+from foldline.store.records import TURN_COST, Turn
 from foldline.store.tables import LINKS, OWNED, UPSTREAM_CONVERSATIONS
 
 _INSERT = "INSERT INTO tombstones (id, account, conversation, root, created_at)"
@@ -64,11 +64,3 @@ def among(reader: RowSource, ids: Iterable[str]) -> tuple[set[str], set[tuple[st
             elif not conversation:
                 records.add((id, account))
     return conversations, records
-
-
-def conversation_of(reader: RowSource, account: str, ids: Iterable[str]) -> Conversation | None:
-    for condition, values in conditions(reader, "id", filter(None, ids)):
-        select = f"SELECT conversation, root FROM tombstones WHERE {condition} AND account = ? AND conversation <> ''"
-        for id, root in reader.rows(f"{select} LIMIT 1", *values, account):
-            return Conversation(id, account, root)
-    return None
