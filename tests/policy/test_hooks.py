@@ -11,11 +11,23 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from structlog.testing import capture_logs
 
-from foldline.compaction.hooks.run import HookFacts, Verdict, run_hooks
+from foldline.compaction.hooks.run import Verdict, run_hooks
 from foldline.policy.hook import Hook
 from tests.policy.helpers import ALICE, GUIDE, hook_table, python
 
-FACTS = HookFacts("conv", "turn", "gpt-5", "auto", "limit", "summary", "mid_turn", ALICE, 900, None, None)
+FACTS = {
+    "session_id": "conv",
+    "turn_id": "turn",
+    "model": "gpt-5",
+    "trigger": "auto",
+    "reason": "limit",
+    "implementation": "summary",
+    "phase": "mid_turn",
+    "account": ALICE,
+    "tokens_before": 900,
+    "tokens_after": None,
+    "window_id": None,
+}
 KEY = "whsec_" + base64.b64encode(b"twenty-four bytes of key").decode()
 
 

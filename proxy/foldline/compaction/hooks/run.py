@@ -8,7 +8,7 @@ import asyncio
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 import aiohttp
@@ -16,7 +16,7 @@ import structlog
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
-from foldline.codec.jsonio import dumps, printable
+from foldline.codec.jsonio import Json, dumps, printable
 from foldline.compaction.hooks.delivery import HookError, deliver
 from foldline.policy.hook import Hook
 from foldline.policy.values import HookEvent, OnFailure
@@ -29,23 +29,6 @@ _LONGEST_REASON = 1_000
 _EVENT_NAMES = {"pre_compact": "PreCompact", "post_compact": "PostCompact"}
 _ON_FAILURE: dict[OnFailure, Stop] = {"continue": "", "stop_compaction": "compaction", "stop_turn": "turn"}
 _WEAKEST_FIRST = ("", "compaction", "turn")
-
-
-@dataclass(frozen=True)
-class HookFacts:
-    """What a hook is told about a compaction."""
-
-    session_id: str
-    turn_id: str
-    model: str
-    trigger: str  # "auto" or "manual"
-    reason: str
-    implementation: str
-    phase: str
-    account: str
-    tokens_before: int
-    tokens_after: int | None = None
-    window_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,17 +45,16 @@ class Verdict:
         return Verdict(strongest.stop, strongest.reason, self.keep + later.keep, self.failures + later.failures)
 
 
-async def run_hooks(
-    hooks: Sequence[Hook], event: HookEvent, facts: HookFacts, session: aiohttp.ClientSession
-) -> Verdict:
+async def run_hooks(hooks: Sequence[Hook], event: HookEvent, facts: Json, session: aiohttp.ClientSession) -> Verdict:
     """Every hook of the event runs, in order, so that one which stops can't hide an attempt from one which audits."""
     verdict = Verdict()
     for number, hook in enumerate(hooks):
         if hook.event != event:
             continue
         try:
+            named = {"hook_event_name": _EVENT_NAMES[event], "cwd": str(hook.folder), "transcript_path": None}
             async with asyncio.timeout(hook.timeout):
-                verdict += _read_reply(await _ask(hook, facts, session))
+                verdict += _read_reply(await deliver(hook, dumps(named | facts), session))
         except Exception as error:
             cause, stop = _cause(error, hook), _ON_FAILURE[hook.on_failure]
             log.warning("hook_failed", hook=number, hook_event=event, cause=cause, on_failure=hook.on_failure)
@@ -87,11 +69,6 @@ def _cause(error: Exception, hook: Hook) -> str:
         return os.strerror(error.errno) if error.errno > 0 else "its host name can't be resolved"
     # A library's message may hold the webhook's address, which is often a secret itself.
     return str(error) if isinstance(error, HookError) else type(error).__name__
-
-
-async def _ask(hook: Hook, facts: HookFacts, session: aiohttp.ClientSession) -> bytes:
-    named = {"hook_event_name": _EVENT_NAMES[hook.event], "cwd": str(hook.folder), "transcript_path": None}
-    return await deliver(hook, dumps(named | asdict(facts)), session)
 
 
 class _Addition(BaseModel):

@@ -3,7 +3,7 @@
 import aiohttp
 
 from foldline import metrics
-from foldline.compaction.hooks.run import HookFacts, run_hooks
+from foldline.compaction.hooks.run import run_hooks
 from foldline.context.decision import Decision, phase
 from foldline.errors import ApiError
 from foldline.policy.values import HookEvent
@@ -41,19 +41,19 @@ class Hooks:
         if not request.settings.hooks:
             return []
         tokens = self._limits.pressure(prompt).tokens
-        facts = HookFacts(
-            session_id=request.conversation.record.id,
-            turn_id=request.id,
-            model=request.model,
-            trigger="auto" if decision.trigger == "auto" else "manual",
-            reason=decision.reason,
-            implementation=implementation,
-            phase=phase(prompt.view),
-            account=request.resolved.account_name,
-            tokens_before=tokens,
-            tokens_after=tokens_after,
-            window_id=checkpoint,
-        )
+        facts = {
+            "session_id": request.conversation.record.id,
+            "turn_id": request.id,
+            "model": request.model,
+            "trigger": "auto" if decision.trigger == "auto" else "manual",
+            "reason": decision.reason,
+            "implementation": implementation,
+            "phase": phase(prompt.view),
+            "account": request.resolved.account_name,
+            "tokens_before": tokens,
+            "tokens_after": tokens_after,
+            "window_id": checkpoint,
+        }
         event: HookEvent = "pre_compact" if tokens_after is None else "post_compact"
         verdict = await run_hooks(request.settings.hooks, event, facts, self.session)
         metrics.FAULTS.labels("hook").inc(verdict.failures)

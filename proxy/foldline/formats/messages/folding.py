@@ -30,12 +30,9 @@ def arranged(replacement: list[Item], unanswered: Sequence[Item]) -> list[Item]:
     # Recent steps that need no change stay the client's, so the marker goes ahead of them.
     own_end = max((at + 1 for at, item in enumerate(items) if item.is_own), default=0)
     recent = items[own_end:]
-    end = own_end if given[len(given) - len(recent) :] == recent and not _has_thinking(given) else len(items)
+    has_thinking = any(item.kind is Kind.REASONING for item in given)
+    end = own_end if given[len(given) - len(recent) :] == recent and not has_thinking else len(items)
     return markers.marked(items, end, stale[-1] if stale else markers.BRIEF)
-
-
-def _has_thinking(items: Sequence[Item]) -> bool:
-    return any(item.kind is Kind.REASONING for item in items)
 
 
 def _system_state(items: list[MessagesItem]) -> list[Item]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from foldline.codec import jsonio
-from foldline.codec.jsonio import Json, as_list, as_object
+from foldline.codec.jsonio import Json
 from foldline.formats.items import Item, encode_items
 from foldline.formats.responses.items import ResponsesItem
 
@@ -29,20 +29,10 @@ def is_locked(error: Json) -> bool:
     return error.get("code") == "conversation_locked"
 
 
-def read_page(page: Json) -> tuple[list[Item], bool]:
-    """Its items, and whether more follow."""
-    items: list[Item] = [ResponsesItem.of(as_object(value)) for value in as_list(page.get("data"))]
-    return items, page.get("has_more") is True and bool(items)
-
-
 def additions(items: Sequence[Item]) -> Iterator[bytes]:
     """The bodies that add `items` to a conversation."""
     for at in range(0, len(items), _ADDED_AT_ONCE):
         yield jsonio.join_object({"items": encode_items(items[at : at + _ADDED_AT_ONCE])})
-
-
-def is_page(page: Json) -> bool:
-    return isinstance(page.get("data"), list)
 
 
 def reference_to(stored_id: str) -> Item:

@@ -43,12 +43,9 @@ class SocketAnswer:
         await self._frames.put(None)
 
     async def chunk(self) -> bytes:
-        if self._frames.empty():
-            if self.over:
-                return b""
-            first = await self._next()
-        else:
-            first = self._frames.get_nowait()
+        if self.is_exhausted:
+            return b""
+        first = await self._next() if self._frames.empty() else self._frames.get_nowait()
         frames = [first, *(self._frames.get_nowait() for _ in range(self._frames.qsize()))]
         self.over |= frames[-1] is None
         return b"".join(filter(None, frames))
@@ -62,10 +59,7 @@ class SocketAnswer:
                 return None
             raise ApiError(504, "upstream_timeout", "The upstream stopped answering.") from None
 
-    trailing = chunk
-
-    async def read(self) -> bytes:
-        return await self.chunk()
+    read = trailing = chunk
 
     async def aclose(self) -> None:
         """A failed response's last event must not be taken for the next one's."""
