@@ -1,6 +1,5 @@
 """All that is known of a conversation, short of its content."""
 
-
 from foldline.store import Store, queries
 from foldline.store.records import Conversation
 

@@ -1,6 +1,5 @@
 """What `usage` prints: totals by group as a table, JSON or CSV, and what is left of each account's quota."""
 
-
 from foldline.codec.jsonio import Json
 from foldline.console import reports, terminal, wording
 from foldline.console.terminal import Cell

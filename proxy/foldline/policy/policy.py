@@ -6,9 +6,9 @@ A Policy never changes, so what it has resolved once stays true.
 import fnmatch
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from foldline.codec.jsonio import dumps, printable
 from foldline.policy import adjustments
@@ -41,30 +41,21 @@ class Resolved:
     ignored: tuple[str, ...] = ()  # locked keys that the client tried to adjust
 
 
-@dataclass(frozen=True, slots=True)
-class Condition:
-    """One test in a rule: `subject`, such as the model or a header, must match one of `globs`."""
-
-    subject: str
-    globs: tuple[str, ...]
-    pattern: re.Pattern[str]
+Subjects = Mapping[str, tuple[str, ...]]  # what a request has for each thing that a rule can test, such as "model"
 
 
-Subjects = Mapping[str, tuple[str, ...]]
-
-
-def _any_of(globs: Iterable[str]) -> re.Pattern[str]:
+@cache
+def _any_of(globs: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, globs)), re.IGNORECASE)
 
 
-def _conditions(match: RuleMatch) -> list[Condition]:
+def _unmet(match: RuleMatch, subjects: Subjects) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each subject that fails its condition, with the globs that it had to match."""
     wanted = {"model": match.model, "account": match.account, "client": match.client}
     wanted |= {f"header {name}": globs for name, globs in match.header.items()}
-    return [Condition(subject, globs, _any_of(globs)) for subject, globs in wanted.items() if globs]
-
-
-def _unmet(conditions: list[Condition], subjects: Subjects) -> Iterator[Condition]:
-    return (each for each in conditions if not any(map(each.pattern.match, subjects.get(each.subject, ()))))
+    for subject, globs in wanted.items():
+        if globs and not any(map(_any_of(globs).match, subjects.get(subject, ()))):
+            yield subject, globs
 
 
 def _specific_first(glob: str) -> tuple[int, int]:
@@ -82,9 +73,8 @@ class Policy:
         self.label = f"{self.name}@{self.hash}"
         has_quota = any(table.quota.limits_account for table in (document.defaults, *document.rules))
         self.governs_accounts = has_quota or any(rule.match.account for rule in document.rules)
-        self._rules = [(rule, _conditions(rule.match)) for rule in document.rules]
         self._models = [
-            (_any_of([glob]), document.models[glob]) for glob in sorted(document.models, key=_specific_first)
+            (_any_of((glob,)), document.models[glob]) for glob in sorted(document.models, key=_specific_first)
         ]
         self._names = {account: name for name, ids in document.accounts.items() for account in ids}
         matched = {name for rule in document.rules for name in rule.match.header}
@@ -108,11 +98,11 @@ class Policy:
         """For each rule, the reasons why it doesn't match. The list is empty for a rule that does."""
         subjects = self._subjects(caller)
 
-        def why(condition: Condition) -> str:
-            found = repr(subjects[condition.subject][0]) if condition.subject in subjects else "absent"
-            return f"{condition.subject} is {found}, not {' or '.join(map(repr, condition.globs))}"
+        def why(subject: str, globs: tuple[str, ...]) -> str:
+            found = repr(subjects[subject][0]) if subject in subjects else "absent"
+            return f"{subject} is {found}, not {' or '.join(map(repr, globs))}"
 
-        return {rule.name: [why(each) for each in _unmet(conditions, subjects)] for rule, conditions in self._rules}
+        return {rule.name: [why(*each) for each in _unmet(rule.match, subjects)] for rule in self.document.rules}
 
     def without_side_effects(self) -> "Policy":
         """For offline replay: compacts as this one would, with no hooks, refusals or shadow."""
@@ -130,7 +120,7 @@ class Policy:
     def _resolve(self, model: str, account: str, client: str, *values: str | None) -> Resolved:
         headers = {name: value for name, value in zip(self.headers, values, strict=True) if value is not None}
         subjects = self._subjects(RequestFacts(model, account, client, headers))
-        rule = next((rule for rule, conditions in self._rules if not any(_unmet(conditions, subjects))), None)
+        rule = next((rule for rule in self.document.rules if not any(_unmet(rule.match, subjects))), None)
         granted = self.document.defaults.under(rule) if rule else self.document.defaults
         settings, ignored = adjustments.adjust(granted, headers.get(adjustments.HEADER, ""))
         label = f"{self.name}/{rule.name}@{self.hash}" if rule else self.label
