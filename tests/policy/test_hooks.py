@@ -1,6 +1,7 @@
 import asyncio
 import base64
 import json
+import runpy
 import socket
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from structlog.testing import capture_logs
 
 from foldline.compaction.hooks.run import Verdict, run_hooks
 from foldline.policy.hook import Hook
-from tests.policy.helpers import ALICE, GUIDE, hook_table, python
+from tests.policy.helpers import ALICE, ROOT, hook_table, python
 
 FACTS = {
     "session_id": "conv",
@@ -97,7 +98,7 @@ async def test_a_command_gets_the_facts_its_words_as_written_and_no_secret(load,
     policy = load(hook_table("pre_compact", [*python(code), "$HOME; echo *"]))
     assert await run(*policy.document.defaults.hooks) == Verdict()
     message, arguments, environment = json.loads((tmp_path / "seen").read_text())
-    assert message == vars(FACTS) | {"hook_event_name": "PreCompact", "cwd": str(tmp_path), "transcript_path": None}
+    assert message == FACTS | {"hook_event_name": "PreCompact", "cwd": str(tmp_path), "transcript_path": None}
     assert arguments == ["$HOME; echo *"]
     assert "PATH" in environment and not {"sk-private", KEY} & set(environment.values())
 
@@ -195,6 +196,6 @@ async def test_the_guides_verifier_takes_a_real_webhook_and_no_other(webhook):
     hook, received = await webhook(web.Response(status=204))
     assert await run(hook) == Verdict()
     [(headers, body)] = received
-    exec(GUIDE.partition("```python\n")[2].partition("```")[0], guide := {})
+    guide = runpy.run_path(ROOT / "policies/hooks/verify.py")
     assert guide["verified"](KEY, headers, body)
     assert not guide["verified"](KEY, headers, body + b" ")
