@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from typer.main import get_command
@@ -20,7 +19,6 @@ from tests.support.agent import TASK
 from tests.support.disk import readable_bytes
 from tests.support.proxies import clean_environment, run_foldline
 
-DOCS = Path(__file__).parents[1] / "docs"
 KEY = "sk-kept-out-of-everything"
 
 
@@ -63,14 +61,11 @@ def test_each_variable_sets_its_option_and_a_flag_wins(monkeypatch, upstream):
     assert served == [(Options(**options | {"port": port}), 6, "warning") for port in (1, 2)]
 
 
-@pytest.mark.parametrize(
-    ("command", "page"), [("serve", "operations.md"), ("run", "intercept.md"), ("intercept", "intercept.md")]
-)
-def test_the_guides_name_every_option(command, page):
-    options = [option for option in get_command(app).commands[command].params if option.opts[0].startswith("--")]
-    text = (DOCS / page).read_text(encoding="utf-8")
-    names = [option.opts[0] for option in options] + [option.envvar for option in options if command == "serve"]
-    assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
+@pytest.mark.parametrize("command", ["serve", "intercept"])
+def test_each_option_has_its_help_and_a_variable_of_the_same_name(command):
+    for option in get_command(app).commands[command].params:
+        assert option.help
+        assert option.envvar == "FOLDLINE_" + option.opts[0].removeprefix("--").replace("-", "_").upper()
 
 
 def test_help_loads_no_heavy_library():
