@@ -1,10 +1,11 @@
 """Hooks around real compactions."""
 
 import json
+import re
 
 import pytest
 
-from tests.policy.helpers import checkpoints, hook_table, json_lines, rewritten, rows, until_refused
+from tests.policy.helpers import GUIDE, checkpoints, hook_table, json_lines, rewritten, rows, until_refused
 from tests.support import items
 from tests.support.proxies import eventually
 
@@ -36,6 +37,11 @@ async def grow_enough(client, upstream):
     await reach_the_threshold(client, upstream)
 
 
+def documented_facts():
+    section = GUIDE.partition("### What a hook is told")[2].partition("###")[0]
+    return {name for cell in re.findall(r"^\| (.*?) \|", section, re.M) for name in re.findall(r"`(\w+)`", cell)}
+
+
 @pytest.mark.parametrize("cause", [reach_the_threshold, ask_for_it, overflow, grow_enough])
 @pytest.mark.parametrize("producer", ["summary", "baseline", "remote_v1", "remote_v2", "auto", "reset"])
 async def test_hooks_surround_every_compaction(proxy, agent, upstream, tmp_path, producer, cause):
@@ -54,6 +60,7 @@ async def test_hooks_surround_every_compaction(proxy, agent, upstream, tmp_path,
     assert (before["hook_event_name"], after["hook_event_name"]) == ("PreCompact", "PostCompact")
     assert before["trigger"] == after["trigger"] == ("manual" if cause is ask_for_it else "auto")
     assert before["session_id"] == after["session_id"] == checkpoint["conversation"]
+    assert before.keys() == after.keys() == documented_facts()
     assert after["window_id"] == checkpoint["id"]
     assert after["implementation"] == checkpoint["implementation"]
     assert all(hooks_before_own_calls)
