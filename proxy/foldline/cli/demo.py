@@ -14,7 +14,9 @@ def demo(
     ] = False,
 ) -> None:
     """Watch an agent overflow a simulated model's window, then finish through Foldline. Needs no key or network."""
+    import asyncio
+
     from foldline.demo.agent import run_demo
 
-    if not run_demo(ui=ui, store=store, show_checkpoint=show_checkpoint):
+    if not asyncio.run(run_demo(ui=ui, store=store, show_checkpoint=show_checkpoint)):
         raise typer.Exit(1)

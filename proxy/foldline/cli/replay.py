@@ -36,12 +36,14 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Show, offline, what each policy would have done to your own transcripts."""
+    import asyncio
+
     from foldline.console import terminal
     from foldline.replay import report
 
     options = {"input": input_price, "cached": cached_price, "output": output_price}
     rates = {name: rate for name, rate in options.items() if rate is not None}
-    comparisons = report.compare(files, policy or list(_USUAL_POLICIES), window, rates)
+    comparisons = asyncio.run(report.compare(files, policy or list(_USUAL_POLICIES), window, rates))
     if as_json:
         terminal.print_json(report.as_json(comparisons, rates))
     else:

@@ -3,7 +3,6 @@
 Every figure shown is what the simulated model counted in the requests that reached it.
 """
 
-import asyncio
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -56,18 +55,14 @@ class _Run:
         return not self.error and not self.workspace.failures and "half up" in self.workspace.files["CHANGELOG.md"]
 
 
-def run_demo(*, ui: bool, store: str | None, show_checkpoint: bool) -> bool:
-    """Whether the agent finished through Foldline."""
-    logs.configure("error")
-    return asyncio.run(_demo(ui, store, show_checkpoint))
-
-
 def _simulator() -> Simulator:
     model = ScriptedModel()
     return Simulator(model.turn, model.summary, WINDOW)
 
 
-async def _demo(ui: bool, store: str | None, show_checkpoint: bool) -> bool:
+async def run_demo(*, ui: bool, store: str | None, show_checkpoint: bool) -> bool:
+    """Whether the agent finished through Foldline."""
+    logs.configure("error")
     async with _simulator() as model, client_of(model.url) as client:
         alone = await _work(client, model)
     async with _simulator() as model, proxy_for(model, load_policy("default"), store) as proxy:

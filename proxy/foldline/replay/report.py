@@ -1,6 +1,5 @@
 """Replay files under several policies, and set the bills side by side."""
 
-import asyncio
 import gzip
 import itertools
 import zlib
@@ -13,7 +12,7 @@ from foldline.console import terminal
 from foldline.console.wording import amount, counted, one_line, share, visible
 from foldline.errors import ConfigError
 from foldline.formats.transcripts.reading import parse_transcript
-from foldline.policy import Policy, load_policy
+from foldline.policy import load_policy
 from foldline.replay.prices import EXAMPLE_RATES, ChosenPrices, choose_prices
 from foldline.replay.retention import Retention
 from foldline.replay.transcript import SUMMARY_TOKENS, Bill, Replay
@@ -32,14 +31,24 @@ class ReplayedFile:
     bills: list[Bill]  # the first is with no proxy
 
 
-def compare(
+async def compare(
     files: list[Path], policy_names: list[str], window: int | None, rates: dict[str, float]
 ) -> list[ReplayedFile]:
     """Every file and policy is read before any is replayed, so a bad one is reported at once."""
     policies = {name: load_policy(name, check_hooks=False) for name in policy_names}
     replays = [(file, _load(file, window)) for file in files]
     logs.configure("error")
-    return asyncio.run(_run(replays, policies, rates))
+    comparisons, done = [], itertools.count(1)
+    total = len(policies) * sum(len(replay.steps) for _, replay in replays)
+    with terminal.progress("Replaying") as progress:
+        for file, replay in replays:
+            chosen = choose_prices(rates, replay.model, list(policies.values()))
+            bills = [
+                await replay.under(policy, name, chosen.prices, lambda: progress(next(done), total))
+                for name, policy in policies.items()
+            ]
+            comparisons.append(ReplayedFile(file, replay, chosen, [replay.without_proxy(chosen.prices), *bills]))
+    return comparisons
 
 
 def _load(file: Path, window: int | None) -> Replay:
@@ -55,22 +64,6 @@ def _load(file: Path, window: int | None) -> Replay:
     except RecursionError:
         cause = "is nested too deeply"
     raise ConfigError(visible(one_line(f"{file}: {cause}", 5_000)))
-
-
-async def _run(
-    replays: list[tuple[Path, Replay]], policies: dict[str, Policy], rates: dict[str, float]
-) -> list[ReplayedFile]:
-    comparisons, done = [], itertools.count(1)
-    total = len(policies) * sum(len(replay.steps) for _, replay in replays)
-    with terminal.progress("Replaying") as progress:
-        for file, replay in replays:
-            chosen = choose_prices(rates, replay.model, list(policies.values()))
-            bills = [
-                await replay.under(policy, name, chosen.prices, lambda: progress(next(done), total))
-                for name, policy in policies.items()
-            ]
-            comparisons.append(ReplayedFile(file, replay, chosen, [replay.without_proxy(chosen.prices), *bills]))
-    return comparisons
 
 
 def as_json(comparisons: list[ReplayedFile], rates: dict[str, float]) -> Json:

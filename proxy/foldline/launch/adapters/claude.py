@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from foldline.codec import jsonio
 from foldline.launch import settings
 from foldline.launch.adapters.base import ANTHROPIC_URL, Adapter, Launch, unconfirmed
+from foldline.launch.invocation import Invocation
 
 _OPTION = "--settings"  # outranks the user's and the project's files
 
@@ -16,6 +16,13 @@ class Claude(Adapter):
     """It speaks only Messages, so `--upstream` is for those, and OpenAI's variables are left to the tools it runs."""
 
     advice = "Bedrock, Vertex, Foundry and a URL in managed settings go round the proxy."
+
+    def __init__(self, invocation: Invocation) -> None:
+        super().__init__(invocation)
+        self._user_file = invocation.path("CLAUDE_CONFIG_DIR", invocation.home / ".claude").resolve() / "settings.json"
+        given = invocation.option(_OPTION).strip()
+        is_file = given and not given.startswith("{")
+        self._given = settings.json_file(invocation.folder / given) if is_file else settings.json_text(given, _OPTION)
 
     def upstreams(self) -> dict[str, str]:
         run = self.invocation
@@ -30,17 +37,6 @@ class Claude(Adapter):
         path = scratch / "settings.json"
         path.write_bytes(jsonio.dumps(self._given | {"env": {**settings.table(self._given, "env"), **origins}}))
         return Launch(self.invocation.with_option(_OPTION, str(path)), dict(origins))
-
-    @property
-    def _user_file(self) -> Path:
-        return self.invocation.path("CLAUDE_CONFIG_DIR", self.invocation.home / ".claude").resolve() / "settings.json"
-
-    @cached_property
-    def _given(self) -> dict[str, Any]:
-        given = self.invocation.option(_OPTION).strip()
-        if not given or given.startswith("{"):
-            return settings.json_text(given, _OPTION)
-        return settings.json_file(self.invocation.folder / given)
 
     @cached_property
     def _urls(self) -> dict[str | Path, str]:
