@@ -23,7 +23,7 @@ async def relay(request: web.Request, caller: Caller, path: str, body: bytes | N
     if body is None and request.content_length is not None:
         headers["content-length"] = str(request.content_length)
     data = request.content if body is None and request.body_exists else body
-    answer = await upstream.open(request.method, upstream.url(path, caller.query), headers, data, decode=False)
+    answer = await upstream.open(request.method, upstream.url(path, caller.query), headers, data)
     try:
         response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=relayed(answer.headers))
         response.content_length = answer.content_length

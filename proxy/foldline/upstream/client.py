@@ -2,9 +2,10 @@
 
 import asyncio
 import warnings
-from collections.abc import Awaitable
+import zlib
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -12,7 +13,9 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from foldline.codec import sse
+from foldline.codec.compression import zstd
 from foldline.errors import ApiError, ConfigError
+from foldline.upstream.exchange import Exchange
 from foldline.upstream.headers import Headers, relayed
 
 Body = bytes | aiohttp.StreamReader | None
@@ -20,6 +23,12 @@ NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 _SOCKET_BUFFER = 1 << 16
 _NEVER_ADDED = ("accept", "accept-encoding", "user-agent", "content-type")
 _CONNECT_SECONDS, _TRAILER_SECONDS = 15, 1
+_INFLATE = partial(zlib.decompressobj, zlib.MAX_WBITS | 32)  # takes a gzip or a zlib header
+_DECOMPRESSORS: dict[str, Callable[[], "zlib._Decompress | zstd.ZstdDecompressor"]] = {
+    "gzip": _INFLATE,
+    "deflate": _INFLATE,
+    "zstd": zstd.ZstdDecompressor,
+}
 
 # It warns that a body of bytes may block the loop, but wrapping one would only add copies.
 warnings.filterwarnings("ignore", "Sending a large body directly", ResourceWarning)
@@ -49,42 +58,58 @@ def _no_websocket(status: int) -> ApiError:
     return ApiError(426, "websocket_refused", f"The upstream answered {status} and opened no WebSocket.")
 
 
+def _too_large() -> ApiError:
+    return ApiError(502, "upstream_answer_too_large", "The upstream's answer is past Foldline's size limit.")
+
+
+async def _whole(chunk: Callable[[], Awaitable[bytes]]) -> bytes:
+    body = bytearray()
+    while more := await chunk():
+        body += more
+        if len(body) > sse.MAX_FRAME_BYTES:
+            raise _too_large()
+    return bytes(body)
+
+
 class HttpAnswer:
     """An answer whose body is yet to be read."""
 
-    def __init__(self, upstream: "Upstream", response: aiohttp.ClientResponse, streams: bool) -> None:
-        self._upstream, self._response = upstream, response
-        self.status, self.headers = response.status, relayed(response.headers)
-        self.headers.popall("content-encoding", None)
-        kind = response.headers.get("content-type", "")
+    def __init__(self, upstream: "Upstream", exchange: Exchange, streams: bool) -> None:
+        self._upstream, self._exchange = upstream, exchange
+        self.status, self.headers = exchange.status, relayed(exchange.headers)
+        # Some servers compress though they were asked not to.
+        decompressor = _DECOMPRESSORS.get(self.headers.popall("content-encoding", [""])[0].lower())
+        self._decompressor = decompressor() if decompressor else None
+        kind = self.headers.get("content-type", "")
         self.streamed = self.status == 200 and ("event-stream" in kind or (streams and not kind))
 
     @property
     def is_exhausted(self) -> bool:
-        return self._response.content.at_eof()
+        return self._exchange.is_exhausted
 
     async def chunk(self) -> bytes:
         try:
-            return await self._response.content.readany()
-        except NETWORK_ERRORS as error:
+            while (data := await self._exchange.read()) and self._decompressor:
+                if len(data := self._decompressor.decompress(data, sse.MAX_FRAME_BYTES)) == sse.MAX_FRAME_BYTES:
+                    raise _too_large()
+                if data:
+                    break
+            return data
+        except (*NETWORK_ERRORS, zlib.error, zstd.ZstdError, EOFError) as error:
             raise self._upstream.failure(error) from None
 
     async def trailing(self) -> bytes:
-        with suppress(ApiError, TimeoutError):
-            if not self.is_exhausted:
-                return await asyncio.wait_for(self.chunk(), _TRAILER_SECONDS)
+        if not self.is_exhausted:
+            with suppress(ApiError, TimeoutError):
+                async with asyncio.timeout(_TRAILER_SECONDS):
+                    return await self.chunk()
         return b""
 
     async def read(self) -> bytes:
-        body = bytearray()
-        while chunk := await self.chunk():
-            body += chunk
-            if len(body) > sse.MAX_FRAME_BYTES:
-                raise ApiError(502, "upstream_answer_too_large", "The upstream's answer is past Foldline's size limit.")
-        return bytes(body)
+        return await _whole(self.chunk)
 
     async def aclose(self) -> None:
-        self._response.release()  # an unfinished body closes its connection
+        self._exchange.close()
 
 
 class Upstream:
@@ -99,6 +124,14 @@ class Upstream:
         self.proxy = None if local else getproxies().get(self.base.scheme)
         self._connector = aiohttp.TCPConnector(limit=0)
         self.session = self._session()
+        # The pool is asked for a connection with this, and adds any proxy's credential to its headers.
+        self._route = aiohttp.ClientRequest(
+            "GET",
+            self.base,
+            skip_auto_headers=_NEVER_ADDED,
+            proxy=URL(self.proxy) if self.proxy else None,
+            loop=asyncio.get_running_loop(),
+        )
 
     def _session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -132,12 +165,9 @@ class Upstream:
             return ApiError(504, "upstream_timeout", f"The upstream {self.name} stopped answering.")
         return ApiError(502, "upstream_disconnected", f"The connection to {self.name} broke ({type(error).__name__}).")
 
-    async def open(
-        self, method: str, url: URL, headers: Headers, data: Body, *, decode: bool
-    ) -> aiohttp.ClientResponse:
-        request = self.session.request(
-            method, url, headers=headers, data=data, allow_redirects=False, auto_decompress=decode, proxy=self.proxy
-        )
+    async def open(self, method: str, url: URL, headers: Headers, data: Body) -> aiohttp.ClientResponse:
+        """A call that is passed on unread, in both directions."""
+        request = self.session.request(method, url, headers=headers, data=data, allow_redirects=False, proxy=self.proxy)
         try:
             # aiohttp's own clock starts only once the body is written, and a large one may never be.
             may_block = isinstance(data, bytes) and len(data) > _SOCKET_BUFFER
@@ -159,7 +189,7 @@ class Upstream:
             with closing(response):
                 if response.status < 400:  # `ws_connect` would follow a redirect to any host, credential and all
                     raise _no_websocket(response.status)
-                raise HandshakeRefusedError(response.status, answered, await HttpAnswer(self, response, False).read())
+                raise HandshakeRefusedError(response.status, answered, await _whole(response.content.readany))
 
         try:
             # `ws_connect` shows its response only to a session's middleware. The socket outlives the session.
@@ -179,6 +209,28 @@ class Upstream:
 
     async def call(self, method: str, url: URL, headers: Headers, body: bytes | None, *, streams: bool) -> HttpAnswer:
         """A call whose answer Foldline reads."""
-        headers = headers.copy()
-        headers["accept-encoding"] = "identity"
-        return HttpAnswer(self, await self.open(method, url, headers, body, decode=True), streams)
+        try:
+            try:
+                exchange = await self._exchange(method, url, headers, body)
+            except aiohttp.ServerDisconnectedError:
+                if method == "POST":
+                    raise
+                exchange = await self._exchange(method, url, headers, body)  # a pooled connection may have just closed
+        except NETWORK_ERRORS as error:
+            raise self.failure(error) from None
+        return HttpAnswer(self, exchange, streams)
+
+    async def _exchange(self, method: str, url: URL, headers: Headers, body: bytes | None) -> Exchange:
+        exchange = Exchange(await self._connector.connect(self._route, [], self.session.timeout), self.timeout)
+        try:
+            sent = self._route.headers.copy()
+            sent.extend(headers)
+            sent["accept-encoding"] = "identity"
+            if body is not None or method == "POST":
+                sent["content-length"] = str(len(body or b""))
+            target = str(url) if self.proxy and url.scheme == "http" else url.raw_path_qs
+            await exchange.send(method, target, sent, body or b"")
+        except BaseException:
+            exchange.close()
+            raise
+        return exchange
