@@ -20,12 +20,15 @@ class Reader:
 
     def parsed(self, history):
         """How many items had to be parsed."""
-        data = json.dumps(self.client.written(self.client.fields | {"input": history})).encode()
+        return len(self.read(history).added)
+
+    def read(self, history, **fields):
+        data = json.dumps(self.client.written(self.client.fields | {"input": history}) | fields).encode()
         match = self.cache.match(data, self.empty)
         fast = body_cache.read(data, self.empty, History.extended, match)
         assert facts(fast) == facts(body_cache.read_plain(data, self.empty, History.extended))
         self.cache.remember(fast, match and match.known)
-        return len(fast.added)
+        return fast
 
 
 def facts(body):
@@ -65,3 +68,12 @@ def test_a_moving_tail_costs_only_the_newest_messages_and_leaves_one_body(name):
         counts.append(reader.parsed([*history, items.user(f"<status>{number}</status>")]))
     assert counts[0] > 40 and max(counts[1:]) <= 4
     assert len(reader.cache) == 1
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_field_that_changes_is_read_anew_beside_those_that_do_not(name):
+    reader, history, tools = Reader(name), [items.user("Review the code."), *step(0)], []
+    for number, value in enumerate([1, 12, "a", "ab", [1], [1, 2], {"a": 1}, {"a": 1}, None], 1):
+        history += step(number)
+        tools.append(reader.read(history, metadata=value, temperature=number).envelope.values["tools"])
+    assert all(each is tools[0] for each in tools)

@@ -13,7 +13,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from foldline.context.history import History
 from foldline.formats.body import ItemSpan, check_count, read_envelope, read_items, read_request
 from foldline.formats.envelope import Envelope
 from foldline.formats.items import BULKY_BYTES, Item, Kind, Sketch, by_source
+from foldline.formats.join_cache import JoinCache
 
 Absorb = Callable[[History, list[Item]], History]
 
@@ -54,7 +55,7 @@ class Boundaries(NamedTuple):
     lengths: "array[int]"  # of the history there
 
     def first(self, count: int) -> "Boundaries":
-        return Boundaries(self.offsets[:count], self.lengths[:count])
+        return self if count == len(self.offsets) else Boundaries(self.offsets[:count], self.lengths[:count])
 
 
 _NO_BOUNDARIES = Boundaries(array("q"), array("q"))
@@ -73,6 +74,7 @@ class Body:
     end: int = 0
     boundaries: Boundaries = _NO_BOUNDARIES
     sketched: BodySketch | None = None  # set in what the cache keeps in place of a body, which has no data or history
+    joined: JoinCache = field(default_factory=JoinCache)  # it passes from each step's body to the next
 
 
 class Match(NamedTuple):
@@ -115,7 +117,8 @@ def _read_rest(data: bytes, match: Match, absorb: Absorb) -> Body:
     spans = list(read_items(data, format, match.end, resumed=True))
     opening, closing = data[: match.history_at], data[spans[-1].end if spans else match.end :]
     same = known.data.startswith(opening) and len(closing) == len(known.data) - known.end
-    envelope = known.envelope if same and known.data.endswith(closing) else read_envelope(opening + closing, format)
+    same = same and known.data.endswith(closing)
+    envelope = known.envelope if same else read_envelope(opening + closing, format, known.envelope)
     if envelope.history_at != match.history_at or envelope.is_delta:
         raise ValueError("that array was not a whole history")
     if known.history.expanded_from and any(span.item.kind is Kind.COMPACTION for span in spans):
@@ -123,7 +126,9 @@ def _read_rest(data: bytes, match: Match, absorb: Absorb) -> Body:
     repeated = known.boundaries.first(match.boundaries)
     history = known.history.truncated(repeated.lengths[-1])
     history = history if match.preamble is None else history.with_preamble(match.preamble)
-    return _body(data, envelope, history, spans, match.end - repeated.offsets[-1], repeated, absorb)
+    body = _body(data, envelope, history, spans, match.end - repeated.offsets[-1], repeated, absorb)
+    body.joined = known.joined
+    return body
 
 
 def _body(

@@ -26,7 +26,7 @@ class Checkpoints:
         self._store, self._limits = store, limits
 
     async def prompt_for(self, request: Request, client_threshold: int | None, *, is_counted: bool) -> Prompt:
-        """The prompt's token count may be an upper bound. It is exact when a compaction is near."""
+        """The prompt is rough only if even that upper bound is too small to call for a compaction."""
         state = request.conversation
         if not state.is_current or not (view := _view(request, state.checkpoint)):
             return await self._from_store(request, client_threshold)

@@ -154,7 +154,8 @@ class Engine:
     async def _decide(self, prompt: Prompt, source: HistorySource) -> Decision | None:
         """A side request, such as for a title, leaves manual compactions pending, and is compacted only to fit."""
         if not source.loaded.is_aside:
-            return self.compactor.decide(prompt, order=await self.orders.take(prompt))
+            order = await self.orders.take(prompt)
+            return self.compactor.decide(prompt, order=order) if order or not prompt.is_rough else None
         decision = self.compactor.decide(prompt)
         return decision if decision and decision.need is Need.NOW else None
 

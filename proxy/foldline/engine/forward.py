@@ -126,13 +126,14 @@ class Forwarding:
         silent_limit = min((window.tokens for window in request.windows if window.truncates), default=0)
         # Until a checkpoint or a quota needs the upstream's count, the client's bytes matter more.
         needs_usage = prompt.view.checkpoint or request.settings.quota.is_set
-        optional, self._sent_recall = dict(request.envelope.with_usage() if needs_usage else {}), False
-        if prompt.offers_recall or (silent_limit and request.can_rewrite):
+        optional = dict(request.envelope.with_usage() if needs_usage else {})
+        self._sent_recall = prompt.offers_recall and self._recalls.is_offered
+        if not prompt.is_rough and (prompt.offers_recall or (silent_limit and request.can_rewrite)):
             tokens, limit, *_ = self._limits.pressure(prompt)
             if silent_limit and tokens > silent_limit:
                 raise request.format.overflow_error()
             # At the very edge of the window, the tool's own definition must not be what overflows.
-            self._sent_recall = prompt.offers_recall and self._recalls.is_offered and tokens <= (limit or tokens)
+            self._sent_recall &= tokens <= (limit or tokens)
         if self._sent_recall:
             changes |= prompt.with_recall
             if not self._recalls.is_open and all(item.kind is not Kind.SETUP for item in prompt.view.items()):
@@ -142,7 +143,7 @@ class Forwarding:
         if not (outgoing := self._source.outgoing(prompt, changes)):
             return None
         self._reply.expect(request.envelope, outgoing[1], recall.NAME if prompt.offers_recall else "")
-        return request.envelope.body(*outgoing)
+        return request.envelope.body(*outgoing, request.body.joined)
 
     async def _relay(self, answer: Answer) -> None:
         reply, framer = self._reply, sse.Framer()

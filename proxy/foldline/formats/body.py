@@ -54,16 +54,20 @@ def read_request(body: bytes, format: Format, sketches: Sequence[Sketch] = ()) -
     return envelope, list(spans) if envelope.history_at else []
 
 
-def read_envelope(body: bytes, format: Format) -> Envelope:
+def read_envelope(body: bytes, format: Format, before: Envelope | None = None) -> Envelope:
+    """A field isn't parsed if it has the same bytes in `before`, as tools and instructions mostly have."""
+
     def skip_history(reader: Reader) -> None:
         for count, _ in enumerate(reader.entries(b"]")):
             check_count(count + 1)
             reader.value()
 
-    return _read_fields(body, format, skip_history)
+    return _read_fields(body, format, skip_history, before)
 
 
-def _read_fields(body: bytes, format: Format, read_history: Callable[[Reader], None]) -> Envelope:
+def _read_fields(
+    body: bytes, format: Format, read_history: Callable[[Reader], None], before: Envelope | None = None
+) -> Envelope:
     """As in most parsers, the last of a repeated key counts."""
     reader, encoded, values, history_at = Reader(body), dict[str, bytes](), Json(), 0
     reader.expect(b"{")
@@ -78,7 +82,13 @@ def _read_fields(body: bytes, format: Format, read_history: Callable[[Reader], N
             read_history(reader)
         else:
             history_at = 0 if name == format.history_key else history_at
-            values[name], encoded[name] = reader.value()
+            # Unlike a number, these values show by their last byte that they have ended.
+            known = before.encoded[name] if before and name in before.values else b""
+            if before and known.endswith((b'"', b"]", b"}")) and body.startswith(known, reader.at):
+                values[name], encoded[name] = before.values[name], known
+                reader.skip(len(known))
+            else:
+                values[name], encoded[name] = reader.value()
     reader.skip_space()
     if reader.at != len(body):
         raise ValueError(f"extra data at byte {reader.at}")

@@ -6,11 +6,13 @@ Fields keep the bytes that the client sent, and a rewritten body is joined from 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from foldline.codec import jsonio, tokens
 from foldline.codec.jsonio import Json, as_list, as_object, as_text
-from foldline.formats.items import Item, encode_items
+from foldline.formats.items import Item, encode_items, raw_bytes
+from foldline.formats.join_cache import JoinCache
 
 Changes = Mapping[str, bytes | None]  # encoded fields; None removes one
 
@@ -18,9 +20,9 @@ _REQUEST_OVERHEAD, _TOOLS_OVERHEAD = 7, 16
 _field_sizes: dict[int, int] = {}  # instructions and tools repeat at each step
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Envelope(ABC):
-    """The base of each format's envelope."""
+    """The base of each format's envelope. Steps that repeat its bytes share one, so it keeps what it works out."""
 
     encoded: dict[str, bytes]
     values: Json
@@ -44,7 +46,7 @@ class Envelope(ABC):
     def with_rules(self, text: str, preamble: list[Item]) -> tuple[list[Item], Changes]:
         """The preamble and the changes that put `text` after the client's own instructions."""
 
-    @property
+    @cached_property
     def model(self) -> str:
         return as_text(self.values.get("model"))[:200]
 
@@ -67,11 +69,11 @@ class Envelope(ABC):
         """Whether a call to one more tool could be kept from the client."""
         return True
 
-    @property
+    @cached_property
     def tools(self) -> list[Json]:
         return list(map(as_object, as_list(self.values.get("tools"))))
 
-    @property
+    @cached_property
     def tool_names(self) -> list[str]:
         return [as_text(tool.get("name")) for tool in self.tools]
 
@@ -100,10 +102,10 @@ class Envelope(ABC):
         """The items of a history that is no array."""
         return []
 
-    def body(self, items: Sequence[Item], changes: Changes) -> bytes:
+    def body(self, items: Sequence[Item], changes: Changes, cache: JoinCache | None = None) -> bytes:
         fields = {name: value for name, value in {**self.encoded, **changes}.items() if value is not None}
         before, after = jsonio.join_object(fields | {self.history_key: b"[\0]"}).split(b"\0")  # JSON has no raw NUL
-        parts = self._elements(items) or [b""]
+        parts = self._elements(items, cache or JoinCache()) or [b""]
         parts[0] = before + parts[0]
         parts[-1] += after
         return b",".join(parts)  # the one copy of the history
@@ -137,9 +139,9 @@ class Envelope(ABC):
         kept = {name: self.values[name] for name in self.context_fields if name in self.values}
         return kept | {"preamble": jsonio.loads(encode_items(item.without_tool_secrets() for item in preamble))}
 
-    def _elements(self, items: Sequence[Item]) -> list[bytes]:
+    def _elements(self, items: Sequence[Item], cache: JoinCache) -> list[bytes]:
         """`items` as the elements of the history's array."""
-        return [item.raw for item in items]
+        return raw_bytes(items)
 
     def _without(self, name: str, key: str) -> dict[str, bytes | None]:
         """Takes one key out of the object in a field."""

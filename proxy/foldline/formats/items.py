@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self, TypeGuard
 
 from foldline.codec import jsonio, tokens
@@ -310,8 +311,7 @@ class Item(ABC):
         return (_CALL_OVERHEAD if self.call_id else _MESSAGE_OVERHEAD) + texts + self._all_media().tokens
 
     def _may_hold_media(self) -> bool:
-        raw = self.raw
-        return any(name.encode() in raw for name in self.media_types)
+        return any(map(self.raw.__contains__, _quoted(self.media_types)))
 
     def _all_media(self) -> Media:
         if self._media is None:
@@ -331,6 +331,12 @@ class Item(ABC):
                 media_room, room = media_room - cost, room - cost
         note = f"\n{MEDIA_GONE}" if len(kept) < len(attached) else ""
         return [self._text_part(tokens.cut_middle(text, room - tokens.count(note), hint) + note), *kept]
+
+
+@cache
+def _quoted(names: frozenset[str]) -> list[bytes]:
+    """The same word inside a text has its closing quote escaped, so it doesn't match."""
+    return [jsonio.dumps(name) for name in names]
 
 
 class Sketch:
@@ -403,8 +409,12 @@ def by_source(items: Sequence[Item]) -> Iterator[tuple[Sequence[Item], bytes]]:
         at += len(run)
 
 
+def raw_bytes(items: Iterable[Item]) -> list[bytes]:
+    return [held if type(held := item._held) is bytes else item.raw for item in items]
+
+
 def encode_items(items: Iterable[Item]) -> bytes:
-    return jsonio.join_array([item.raw for item in items])
+    return jsonio.join_array(raw_bytes(items))
 
 
 def part_text(part: Json) -> str:

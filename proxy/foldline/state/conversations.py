@@ -7,7 +7,7 @@ store is asked whenever another process may have served a step.
 
 import secrets
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
@@ -27,7 +27,7 @@ _STOCK_ANSWER = 80  # characters: unrelated conversations do get the same greeti
 _DIGEST = 16  # a conversation's head is its latest digest, then its tenant
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class ConversationState:
     """A conversation as of one request. Each request has its own, which the next one starts from if it is accepted."""
 
@@ -58,6 +58,13 @@ class ConversationState:
     def is_new(self) -> bool:
         return not self.record.updated_at
 
+    def following(self, *, is_current: bool) -> "ConversationState":
+        """The state that the next request starts with."""
+        state = ConversationState.__new__(ConversationState)  # `replace` takes ten times as long, at every step
+        vars(state).update(vars(self), is_current=is_current, before=self, head=b"", keys=[])
+        state.successor = state.stored_turn = state.traced = None
+        return state
+
 
 def new_id() -> str:
     return secrets.token_hex(8)
@@ -71,7 +78,7 @@ def _weight(state: ConversationState) -> int:
     made = state.checkpoint.record if state.checkpoint else None
     size = 2 * len(made.replacement) + len(made.memory) + len(made.turn_context) if made else 0
     size += state.last_message.size if state.last_message else 0
-    return 1_500 + (size + 20_000 * len(state.hidden_calls)) // len(state.keys)
+    return 2_000 + (size + 20_000 * len(state.hidden_calls)) // len(state.keys)
 
 
 class Conversations:
@@ -88,18 +95,8 @@ class Conversations:
             return ConversationState(_started(account), tenant, is_current=True)
         known, shared = self._remembered(history)
         if known and known.tenant == tenant and _follows(history, known, shared):
-            is_current = len(steps.output_starts(history.items, shared)) <= 1
-            state = replace(
-                known,
-                is_current=is_current,
-                before=known,
-                head=b"",
-                keys=[],
-                successor=None,
-                stored_turn=None,
-                traced=None,
-            )
-            if is_current:
+            state = known.following(is_current=len(steps.output_starts(history.items, shared)) <= 1)
+            if state.is_current:
                 return state
         elif known:
             is_kin = known.tenant != tenant or bool(known.checkpoint)

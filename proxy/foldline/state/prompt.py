@@ -57,10 +57,12 @@ class Prompt:
         object.__setattr__(
             self, "fixed", envelope.tokens + total_tokens(self.view.history.preamble) + rules.tokens_of(self.rules)
         )
-        sampled = 0 if self.is_rough else self._sampled(items)
+        if self.is_rough:
+            sampled, size = 0, most_tokens(items)
+        else:
+            sampled = self._sampled(items)
+            size = (sampled or total_tokens(items)) - (image_surplus(items) if envelope.scales_images else 0)
         object.__setattr__(self, "is_sampled", bool(sampled))
-        size = sampled or (most_tokens(items) if self.is_rough else total_tokens(items))
-        size -= image_surplus(items) if envelope.scales_images else 0
         object.__setattr__(self, "estimate", self.fixed + self.recall_tokens + size)
 
     def _sampled(self, items: list[Item]) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from foldline.codec import jsonio
 from foldline.codec.jsonio import as_count, as_list, as_object, as_text
@@ -10,6 +11,7 @@ from foldline.formats.chat import joining
 from foldline.formats.chat.items import ChatItem, name_of
 from foldline.formats.envelope import Changes, Envelope
 from foldline.formats.items import Item
+from foldline.formats.join_cache import JoinCache
 
 OUTPUT_CAPS = ("max_completion_tokens", "max_tokens")
 
@@ -19,21 +21,19 @@ _DEEPSEEK_HOSTED = re.compile(r"deepseek-(?:chat|reasoner|flash|pro|v\d)")
 class ChatEnvelope(Envelope):
     """Every field of a request but `messages`."""
 
-    __slots__ = ()
-
     history_key = "messages"
     read_fields = ("response_format", "functions")
     context_fields = ("model", "tools")
 
-    @property
+    @cached_property
     def end_user(self) -> bytes:
         return jsonio.dumps([self.values.get("safety_identifier"), self.values.get("user")])
 
-    @property
+    @cached_property
     def output_cap(self) -> int:
         return max(as_count(self.values.get(name)) for name in OUTPUT_CAPS)
 
-    @property
+    @cached_property
     def scales_images(self) -> bool:
         return openai.scales_images(self.model)
 
@@ -41,7 +41,7 @@ class ChatEnvelope(Envelope):
     def takes_hidden_tool(self) -> bool:
         return self.values.get("n") in (None, 1) and not self.values.get("functions")
 
-    @property
+    @cached_property
     def tool_names(self) -> list[str]:
         return list(map(name_of, self.tools))
 
@@ -86,6 +86,6 @@ class ChatEnvelope(Envelope):
         tamed = [each | {"enabled": False} if each.get("id") == "context-compression" else each for each in plugins]
         return changes if tamed == plugins else changes | {"plugins": jsonio.dumps(tamed)}
 
-    def _elements(self, items: Sequence[Item]) -> list[bytes]:
+    def _elements(self, items: Sequence[Item], cache: JoinCache) -> list[bytes]:
         wants_reasoning = bool(self.values.get("tools") and _DEEPSEEK_HOSTED.match(self.model))
-        return joining.as_messages(items, wants_reasoning=wants_reasoning)
+        return joining.as_messages(items, cache, wants_reasoning=wants_reasoning)

@@ -5,6 +5,7 @@ is a valid message by itself. The first holds the message's other fields, and so
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Self
 
 from foldline.codec import jsonio, tokens
@@ -15,6 +16,7 @@ from foldline.formats.items import Item, Kind, Media, Source, part_text
 
 BETWEEN_TEXTS = "\n\n"
 REASONING_TEXTS = ("reasoning_content", "reasoning")
+REASONING_FIELD = b'"reasoning_content"'
 
 _ROLES = {
     "user": Kind.USER,
@@ -60,6 +62,10 @@ class ChatItem(Item):
         if self.kind is Kind.RESULT:
             return ["tool", self.call_id, content]
         return _without_markers(fields) | {"content": content}
+
+    @cached_property
+    def has_reasoning_field(self) -> bool:
+        return REASONING_FIELD in self.raw
 
     @property
     def stands_alone(self) -> bool:

@@ -6,12 +6,15 @@ store keeps them apart and the upstream's cache sees a steady prefix.
 """
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from functools import partial
+from itertools import takewhile, zip_longest
+from operator import attrgetter
 
 from foldline.codec import jsonio
 from foldline.codec.jsonio import Json, as_list, as_text
-from foldline.formats.chat.items import BETWEEN_TEXTS, PlacedItem, message
+from foldline.formats.chat.items import BETWEEN_TEXTS, REASONING_FIELD, PlacedItem, message
 from foldline.formats.items import Item, Kind, by_source
+from foldline.formats.join_cache import JoinCache
 
 # The model must see where a checkpoint, which is data, ends and the user's next message begins.
 BETWEEN_MESSAGES = "\n\n[Next message]\n\n"
@@ -54,8 +57,16 @@ def _placed(item: Item) -> Item:
     return placed
 
 
-def as_messages(items: Sequence[Item], *, wants_reasoning: bool) -> list[bytes]:
+def as_messages(items: Sequence[Item], cache: JoinCache, *, wants_reasoning: bool) -> list[bytes]:
     """With `wants_reasoning`, the model is known to refuse an answer that lacks the field, even an empty one."""
+    preamble = [item.raw for item in takewhile(attrgetter("leads"), items)]  # it may change at each step
+    rest = list(items[len(preamble) :])
+    placed = max([at for at, item in enumerate(rest, 1) if type(item) is PlacedItem], default=0)
+    adds_field = placed and (wants_reasoning or any(map(attrgetter("has_reasoning_field"), reversed(rest))))
+    return preamble + cache.joined(rest, _with_reasoning_field if adds_field else _messages, keep_together=placed)
+
+
+def _messages(items: Sequence[Item], *, adds_field: bool = False) -> list[bytes]:
     messages: list[bytes] = []
     joined: dict[int, list[bytes]] = {}
     answers: list[int] = []
@@ -76,12 +87,13 @@ def as_messages(items: Sequence[Item], *, wants_reasoning: bool) -> list[bytes]:
         before = run[-1]
     for at, pieces in joined.items():
         messages[at] = _joined(pieces)
-    field = b'"reasoning_content"'
-    lacking = [at for at in answers if at < last_placed and field not in messages[at]]
-    if lacking and (wants_reasoning or any(field in each for each in reversed(messages))):
-        for at in lacking:
-            messages[at] = b'%b,%b:""}' % (messages[at][:-1], field)
+    for at in answers if adds_field else ():
+        if at < last_placed and REASONING_FIELD not in messages[at]:
+            messages[at] = b'%b,%b:""}' % (messages[at][:-1], REASONING_FIELD)
     return messages
+
+
+_with_reasoning_field = partial(_messages, adds_field=True)
 
 
 def _share_role(one: Item, other: Item) -> bool:

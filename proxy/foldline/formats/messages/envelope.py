@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 from foldline.codec import jsonio
 from foldline.codec.claude import claude_version
 from foldline.codec.jsonio import Json, as_count, as_list, as_object, as_text
 from foldline.formats.envelope import Changes, Envelope
 from foldline.formats.items import Item, Kind, part_text
+from foldline.formats.join_cache import JoinCache
 from foldline.formats.messages import compaction, grouping, markers
 from foldline.formats.messages.items import MARKER, markers_in
 
@@ -20,13 +22,11 @@ _LARGE_IMAGES_FROM = (4, 7)
 class MessagesEnvelope(Envelope):
     """Every field of a create body but `messages`."""
 
-    __slots__ = ()
-
     history_key = "messages"
     read_fields = ("system", "output_config")
     context_fields = ("model", "system", "tools", "max_tokens")
 
-    @property
+    @cached_property
     def end_user(self) -> bytes:
         """Without Claude Code's session, since a resumed or forked conversation may get another."""
         user = as_text(as_object(self.values.get("metadata")).get("user_id"))
@@ -34,15 +34,15 @@ class MessagesEnvelope(Envelope):
             return jsonio.dumps([parts.get("device_id"), parts.get("account_uuid")])
         return jsonio.dumps(_SESSION_SUFFIX.sub("", user))
 
-    @property
+    @cached_property
     def output_cap(self) -> int:
         return as_count(self.values.get("max_tokens"))
 
-    @property
+    @cached_property
     def is_delta(self) -> bool:
         return as_object(self.values.get("thread")).get("type") == "continue"
 
-    @property
+    @cached_property
     def scales_images(self) -> bool:
         return claude_version(self.model) < _LARGE_IMAGES_FROM
 
@@ -51,7 +51,7 @@ class MessagesEnvelope(Envelope):
         """A thread goes on in deltas, which Foldline doesn't watch."""
         return not self.values.get("thread")
 
-    @property
+    @cached_property
     def tool_secrets(self) -> list[tuple[str, str]]:
         servers = map(as_object, as_list(self.values.get("mcp_servers")))
         return [("authorization", as_text(server.get("authorization_token"))) for server in servers]
@@ -87,10 +87,13 @@ class MessagesEnvelope(Envelope):
     def without_format(self) -> Changes:
         return {"output_format": None, **self._without("output_config", "format")}
 
-    def _elements(self, items: Sequence[Item]) -> list[bytes]:
-        before = markers_in(self.values.get("tools")) + markers_in(self.values.get("system"))
+    @cached_property
+    def _leading_markers(self) -> list[Json]:
+        return markers_in(self.values.get("tools")) + markers_in(self.values.get("system"))
+
+    def _elements(self, items: Sequence[Item], cache: JoinCache) -> list[bytes]:
         after = [marker] if (marker := as_object(self.values.get(MARKER))) else []
-        return grouping.messages_of(markers.within_rules(items, before, after))
+        return cache.joined(markers.within_rules(items, self._leading_markers, after), grouping.messages_of)
 
     def _field_text(self, name: str) -> str:
         if name == "tools":  # a deferred tool costs nothing until a search loads it

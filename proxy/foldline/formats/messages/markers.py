@@ -5,6 +5,8 @@ replacement is the first among the messages, so that is the one to give way.
 """
 
 from collections.abc import Sequence
+from itertools import compress
+from operator import attrgetter
 
 from foldline.codec.jsonio import Json
 from foldline.formats.items import Item, Kind
@@ -26,9 +28,9 @@ def marked(items: Sequence[Item], end: int, marker: Json) -> list[Item]:
     return result
 
 
-def within_rules(items: Sequence[Item], before: list[Json], after: list[Json]) -> Sequence[Item]:
+def within_rules(items: Sequence[Item], before: list[Json], after: list[Json]) -> list[Item]:
     """`before` are the markers on the tools and the system prompt, and `after` is the request's own, if it has one."""
-    holders = [(at, item) for at, item in enumerate(map(of_messages, items)) if item.markers]
+    holders = [(at, of_messages(item)) for at, item in compress(enumerate(items), map(attrgetter("markers"), items))]
     result = list(items)
     while holders and len(before) + len(after) + sum(len(item.markers) for _, item in holders) > _MOST:
         at, item = holders.pop(0)

@@ -1,6 +1,7 @@
 """The fields of a request to create a response, and what Foldline changes in them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 from foldline.codec import jsonio
 from foldline.codec.jsonio import Json, as_count, as_list, as_object, as_text
@@ -26,17 +27,15 @@ _LITE_IN_FRAME = "ws_request_header_x_openai_internal_codex_responses_lite"
 class ResponsesEnvelope(Envelope):
     """Every field of a create body, or of a `response.create` frame, but `input`."""
 
-    __slots__ = ()
-
     history_key = "input"
     read_fields = ("instructions", "text")
     context_fields = ("model", "instructions", "tools")
 
-    @property
+    @cached_property
     def stored(self) -> bool:
         return self.values.get("store") is not False
 
-    @property
+    @cached_property
     def background(self) -> bool:
         return self.values.get("background") is True
 
@@ -44,36 +43,36 @@ class ResponsesEnvelope(Envelope):
     def warms_up(self) -> bool:
         return self.values.get("generate") is False
 
-    @property
+    @cached_property
     def previous(self) -> str:
         return as_text(self.values.get("previous_response_id"))
 
-    @property
+    @cached_property
     def conversation(self) -> str:
         given = self.values.get("conversation")
         return as_text(given) or as_text(as_object(given).get("id"))
 
-    @property
+    @cached_property
     def is_delta(self) -> bool:
         return bool(self.previous or self.conversation)
 
-    @property
+    @cached_property
     def end_user(self) -> bytes:
         return jsonio.dumps([self.values.get("safety_identifier"), self.values.get("user")])
 
-    @property
+    @cached_property
     def output_cap(self) -> int:
         return as_count(self.values.get("max_output_tokens"))
 
-    @property
+    @cached_property
     def scales_images(self) -> bool:
         return openai.scales_images(self.model)
 
-    @property
+    @cached_property
     def tool_secrets(self) -> list[tuple[str, str]]:
         return tool_secrets.named_secrets(self.tools)
 
-    @property
+    @cached_property
     def compact_threshold(self) -> int | None:
         """Set if the client asks the upstream to compact; 0 where it leaves the threshold to the upstream."""
         for entry in map(as_object, as_list(self.values.get(CONTEXT_MANAGEMENT))):
