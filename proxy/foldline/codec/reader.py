@@ -7,7 +7,7 @@ from typing import Any
 
 from foldline.codec import jsonio
 
-_SPACE = re.compile(rb"[ \t\r\n]*")
+_SPACE, _COMMA = re.compile(rb"[ \t\r\n]*"), re.compile(rb"[ \t\r\n]*+,[ \t\r\n]*")
 _FIRST_WINDOW, _USUAL_WINDOW, _GROWTH = 1 << 12, 1 << 22, 4
 _NUMBER_TAIL = 2  # a window that ends in `1e+` would read as 1
 
@@ -45,12 +45,14 @@ class Reader:
 
         It begins just inside the bracket or, if `resumed`, just past an entry.
         """
-        while not self.takes(closing):
-            if resumed:
-                self.expect(b",")
-            self.skip_space()
+        if not resumed:
+            if self.takes(closing):
+                return
             yield
-            resumed = True
+        while comma := _COMMA.match(self._data, self.at):
+            self.at = comma.end()
+            yield
+        self.expect(closing)
 
     def skip(self, size: int) -> None:
         """Steps over a value that the caller knows already."""
@@ -91,4 +93,6 @@ class Reader:
             self._counted_to = max(self._counted_to, self.at + self._window)
             if self._most_values > jsonio.MAX_VALUES:
                 jsonio.check_values(self._data, self._start)
-                self._is_checked = True
+            # The rest needs no counting if it couldn't pass the limit with a value in every byte.
+            rest = len(self._data) - self._counted_to
+            self._is_checked = not 0 <= jsonio.MAX_VALUES - self._most_values < rest

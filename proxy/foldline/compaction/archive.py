@@ -15,7 +15,8 @@ _SEGMENT_BYTES = 8 << 20  # the database copies each row that it writes
 async def archive(request: Request, store: AsyncStore) -> tuple[str, list[Segment]]:
     """The id of the segment that ends the request's history, and the records to commit if it is new."""
     history, state = request.history, request.conversation
-    if not state.is_current or not (state.archived or state.is_new):
+    is_first_of_lineage = state.is_new and state.record.root == state.record.id
+    if not is_first_of_lineage and not (state.is_current and (state.archived or state.is_new)):
         stored = await store.read(store.sync.find_segment, state.record.root, history.newest_first())
         state.archived = stored or state.archived
     parent, digest = state.archived or ("", history.seed)

@@ -7,7 +7,7 @@ from foldline.context.budgets import AIM, Needs, TokenBudget
 from foldline.context.decision import Decision, Need, phase
 from foldline.context.view import View
 from foldline.formats import steps
-from foldline.formats.items import Kind, total_tokens
+from foldline.formats.items import Kind, guessed_tokens, total_tokens
 
 _WORTHWHILE = 0.9  # a compaction that leaves more than this isn't worth a cold cache
 _SLIVER = 0.03  # of the window: too little to summarise
@@ -69,7 +69,8 @@ def _keeping(view: View, space: TokenBudget, recent: int, *, newest: bool) -> Fo
         latest = cuts[cuts.index(latest) - 1]
     best, usable, size, counted = latest, [], 0, steps.settled(items)
     for cut in reversed(cuts):
-        size, counted = size + total_tokens(items[cut:counted]), cut
+        count = total_tokens if size <= recent else guessed_tokens  # past that, it only limits which drafts will do
+        size, counted = size + count(items[cut:counted]), cut
         filled = sizes.fill(items[cut:], space.size)
         if cut < latest and (size > space.usable * _LONGEST_TAIL or filled > _LONGEST_TAIL):
             break

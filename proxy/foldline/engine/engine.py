@@ -39,6 +39,7 @@ from foldline.state.accounts import Accounts
 from foldline.state.continuity import Continuity
 from foldline.state.conversations import Conversations
 from foldline.state.limits import Limits
+from foldline.state.marks import MarkWriter
 from foldline.state.prompt import Prompt
 from foldline.state.request import Request
 from foldline.state.sessions import IGNORES_USAGE, Sessions
@@ -70,7 +71,8 @@ class Engine:
         self._windows = windows = StatedWindows(window)
         self._deferred = deferred = Deferred()
         bodies, conversations = BodyCache(cache_bytes // 2), Conversations(records, cache_bytes // 8)
-        continuity = Continuity(records, cache_bytes // 16)
+        self._marks = marks = MarkWriter(records)
+        continuity = Continuity(records, marks, cache_bytes // 16)
         finder = Finder(accounts, conversations, continuity, Sessions(records), records)
         self.resolver = Resolver(policies, accounts, bodies, finder, windows, limits, records)
         self.checkpoints, self._quotas, self.orders = Checkpoints(records, limits), Quotas(records), Orders(records)
@@ -80,7 +82,7 @@ class Engine:
         self._jobs = jobs = Jobs(fallback, hooks, records, cache_bytes // 4)
         self.compactor = Compactor(jobs, fallback, Installer(hooks, records, accounts, limits), hooks, records, limits)
 
-        self.recorder = Recorder(records, accounts, bodies, conversations, limits, deferred)
+        self.recorder = Recorder(records, accounts, bodies, conversations, marks, limits, deferred)
         self.forwarding = partial(Forwarding, Retrier(self.compactor, limits), self.recorder, limits, deferred, records)
         self.maintenance = Maintenance(records, policies, self.orders, conversations, deferred)
         self.maintenance.on_clear += [bodies.clear, continuity.clear, jobs.clear]
@@ -173,6 +175,7 @@ class Engine:
     async def flush(self) -> None:
         """Returns once every answered request is in the store."""
         self._deferred.run()
+        await self._marks.wait()
         await self.store.commit()
 
     async def wait_for_summaries(self) -> None:
@@ -185,6 +188,7 @@ class Engine:
         await self.maintenance.close()
         self._windows.close()
         await self._jobs.close()
+        await self._marks.wait()
         await self.store.close()
         await self._hooks.session.close()
 

@@ -15,10 +15,11 @@ from foldline.engine.ports import HistorySource, LoadedHistory
 from foldline.engine.recall import RecallRounds
 from foldline.formats.items import total_tokens
 from foldline.formats.outcome import Outcome, Usage
-from foldline.state import accounting, continuity
+from foldline.state import accounting
 from foldline.state.accounts import Accounts
 from foldline.state.conversations import Conversations
 from foldline.state.limits import Limits
+from foldline.state.marks import MarkWriter
 from foldline.state.prompt import Prompt
 from foldline.store.async_store import AsyncStore
 from foldline.store.records import Record, Splice
@@ -33,10 +34,11 @@ class Recorder:
         accounts: Accounts,
         bodies: BodyCache,
         conversations: Conversations,
+        marks: MarkWriter,
         limits: Limits,
         deferred: Deferred,
     ) -> None:
-        self._store, self._accounts, self._bodies = store, accounts, bodies
+        self._store, self._accounts, self._bodies, self._marks = store, accounts, bodies, marks
         self._conversations, self._limits, self._deferred = conversations, limits, deferred
 
     def accept(self, prompt: Prompt, loaded: LoadedHistory) -> None:
@@ -86,7 +88,7 @@ class Recorder:
                 self._conversations.mark(request.conversation, turn.digest)
         self._store.note(accounting.conversation(prompt), turn)
         if purpose == "turn" and outcome and outcome.output:
-            self._store.note(continuity.history_hashes(request, outcome.output))
+            self._marks.note(request, outcome.output)
         return usage
 
     async def conclude(self, prompt: Prompt, source: HistorySource, rounds: RecallRounds | None) -> None:

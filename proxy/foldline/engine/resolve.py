@@ -12,7 +12,6 @@ from foldline.engine.finder import Finder
 from foldline.engine.ports import HistorySource, Incoming
 from foldline.errors import ApiError, UnreadableError
 from foldline.policy import PolicySource, Resolved
-from foldline.state import continuity
 from foldline.state.accounts import Accounts, Identity
 from foldline.state.limits import Limits
 from foldline.state.request import Request
@@ -108,7 +107,6 @@ class Resolver:
             allows_recall=loaded.allows_recall,
             is_on_trial=history.account != account and account not in self._accounts.accepted,
         )
-        await continuity.trace_ahead(request, self._store)
         return request, source
 
     async def _read(self, incoming: Incoming, empty: History) -> tuple[Body, Body | None]:

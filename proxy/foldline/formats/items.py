@@ -75,7 +75,19 @@ class Source:
 class Item(ABC):
     """The base of each format's item. It never changes: every edit returns a copy."""
 
-    __slots__ = ("__dict__", "_held", "_media", "_tokens", "call_id", "fingerprint", "id", "kind", "type")
+    __slots__ = (
+        "__dict__",
+        "_held",
+        "_media",
+        "_tokens",
+        "call_id",
+        "fingerprint",
+        "from_model",
+        "id",
+        "kind",
+        "size",
+        "type",
+    )
 
     not_text: ClassVar[frozenset[str]]  # fields that the model doesn't read
     media_types: ClassVar[frozenset[str]]  # the types of content part that aren't text
@@ -87,11 +99,11 @@ class Item(ABC):
     checkpoint_state: CheckpointState | None = None
 
     def __init__(self, raw: bytes, value: object = None) -> None:
-        fields = as_object(jsonio.loads(raw) if value is None else value)
+        fields = value if isinstance(value, dict) else as_object(jsonio.loads(raw) if value is None else value)
         self._held: bytes | memoryview = raw
         self.type, self.id, self.kind, self.call_id = self._classify(fields)
+        self.from_model, self.size = self.kind in MODEL_KINDS, len(raw)  # the size is in bytes
         self.fingerprint = jsonio.sha256(self._meaning(fields), len(raw))[:16]
-
         self._tokens = -1
         self._media: Media | None = None
 
@@ -135,22 +147,14 @@ class Item(ABC):
     @property
     def raw(self) -> bytes:
         """A large item may be a view of its request's body. Reading it lets go of that body."""
-        raw = self._held = bytes(self._held) if isinstance(self._held, memoryview) else self._held
-        return raw
-
-    @property
-    def size(self) -> int:
-        """In bytes."""
-        return len(self._held)
+        if isinstance(held := self._held, memoryview):
+            held = self._held = bytes(held)
+        return held
 
     @property
     def value(self) -> Json:
         """Parsed anew on each use."""
         return as_object(jsonio.loads(self.raw))
-
-    @property
-    def from_model(self) -> bool:
-        return self.kind in MODEL_KINDS
 
     @property
     def text(self) -> str:
@@ -363,6 +367,7 @@ class Sketch:
             return None
         item = self._type.__new__(self._type)
         item.id, item.type, item.kind, item.call_id, item.fingerprint, item._tokens, item._media = self._facts
+        item.from_model, item.size = item.kind in MODEL_KINDS, self._size
         item._held, item.sketch = raw if self._size < BULKY_BYTES else memoryview(data)[at:end], self
         return item
 
@@ -370,6 +375,11 @@ class Sketch:
 def total_tokens(items: Iterable[Item]) -> int:
     # Reads the slot where it can: calling the property costs more than all the rest.
     return sum([item._tokens if item._tokens >= 0 else item.tokens for item in items])
+
+
+def guessed_tokens(items: Iterable[Item]) -> int:
+    """Counts nothing: an item that is yet to be counted is taken for English or code."""
+    return sum([item._tokens if item._tokens >= 0 else item.size // 4 for item in items])
 
 
 def uncounted_bytes(items: Iterable[Item]) -> int:

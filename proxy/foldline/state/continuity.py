@@ -5,27 +5,21 @@ an account the outline is enough. From another account it must also hold ids tha
 """
 
 import asyncio
-import time
-from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from foldline.context import outline
-from foldline.context.history import History, digest
-from foldline.context.outline import Alignment, Traced, TracePoint
+from foldline.context.history import History
+from foldline.context.outline import Alignment
 from foldline.formats import steps
-from foldline.formats.items import Item, Kind
-from foldline.state.conversations import ConversationState, new_id
-from foldline.state.request import Request
+from foldline.state.marks import MarkWriter, proof
 from foldline.store import Store, continuity
 from foldline.store.async_store import AsyncStore
-from foldline.store.records import Conversation, HistoryHashes
+from foldline.store.records import Conversation
 
 _PROOF_LENGTH = 16  # random characters, over all the ids that a history shows
 _MOST_PROOFS, _LOOK_BACK = 256, 2_000
-_HEAVY_BYTES = 160_000  # more than this is traced in a thread
 
 
 class _Repair(NamedTuple):
@@ -47,8 +41,8 @@ class _Candidate(NamedTuple):
 class Continuity:
     """Repairs are cached by the client's own digests, so the steps that follow one read nothing from the store."""
 
-    def __init__(self, store: AsyncStore, capacity: int) -> None:
-        self._store = store
+    def __init__(self, store: AsyncStore, marks: MarkWriter, capacity: int) -> None:
+        self._store, self._marks = store, marks
         self._repairs: LRUCache[bytes, _Repair] = LRUCache(capacity, _weight)
         self._accounts: LRUCache[str, bool] = LRUCache(65_536)  # those that have had a repair
 
@@ -78,6 +72,7 @@ class Continuity:
     async def repaired(self, history: History, key: bytes) -> History | None:
         """None unless the history had other digests. `key` is from `Identity.outline_key`."""
         states, proofs = await asyncio.to_thread(_read, history, key)
+        await self._marks.wait()
         await self._store.commit()
         found = await self._store.read(_candidates, self._store.sync, history.account, states, list(proofs))
         return await asyncio.to_thread(_best, history, states, proofs, found) if found else None
@@ -86,67 +81,9 @@ class Continuity:
         self._repairs.clear()
 
 
-async def trace_ahead(request: Request, store: AsyncStore) -> None:
-    """Most requests are traced once they have been answered. A large one would hold up the event loop then."""
-    history, state = request.history, request.conversation
-    new = history.items[state.place.position if state.place else 0 :]
-    if not any(effort > _HEAVY_BYTES for effort in accumulate(map(outline.effort, new))):
-        return
-    if not state.place and (point := await asyncio.to_thread(_at_stored_turn, request)):
-        is_marked = await store.read(continuity.reaches, store.sync.database, point.conversation, point.state[:8])
-        state.place = point if is_marked else None
-    state.traced = await asyncio.to_thread(_trace, request, state)
-
-
-def _at_stored_turn(request: Request) -> TracePoint | None:
-    """After a restart or a move, the marks up to the last stored turn need not be made and stored again."""
-    history, state = request.history, request.conversation
-    turn = state.stored_turn
-    if not (turn and turn.conversation == state.record.id):
-        return None
-    if not (end := steps.settled(history.items[: history.position(turn.digest) or 0])):
-        return None
-    outlined = outline.states(history.items[:end], request.outline_key)[-1]
-    return TracePoint(state.record.id, end, history.digest_at(end), outlined)
-
-
-def history_hashes(request: Request, output: Sequence[Item]) -> HistoryHashes:
-    """What an answered request leaves for a later one to be recognised by."""
-    state, history = request.conversation, request.history
-    traced = state.traced
-    if not (traced and traced.settled.conversation == state.record.id):
-        traced = _trace(request, state)
-    marks, key = outline.with_answer(traced, history, output)
-    state.place, state.traced = traced.settled, None
-    # Clients drop the ids of messages, and never those of calls.
-    at, name = max(outline.random_ids(output), key=lambda found: bool(output[found[0]].call_id), default=(0, ""))
-    return HistoryHashes(
-        new_id(),
-        **request.owner,
-        at=time.time(),
-        outline=key,
-        proof=_proof(request.outline_key, output[at], name) if name else b"",
-        sender="" if request.account == history.account else request.account,
-        has_call=any(item.kind is Kind.CALL for item in output),
-        marks=marks,
-    )
-
-
-def _trace(request: Request, state: ConversationState) -> Traced:
-    """A fork starts from the first item, so that each conversation's marks stand alone."""
-    history, place, name = request.history, state.place, state.record.id
-    if place and place.conversation == name and (position := history.position(place.digest, place.position)):
-        return outline.trace(history, place._replace(position=position))
-    return outline.trace(history, TracePoint(name, 0, history.seed, request.outline_key))
-
-
-def _proof(key: bytes, item: Item, name: str) -> bytes:
-    return digest(key, item.fingerprint, name.encode(errors="surrogatepass"))
-
-
 def _read(history: History, key: bytes) -> tuple[list[bytes], dict[bytes, tuple[int, str]]]:
     named = list(outline.random_ids(history.items))[-_MOST_PROOFS:]
-    return outline.states(history.items, key), {_proof(key, history.items[at], name): (at, name) for at, name in named}
+    return outline.states(history.items, key), {proof(key, history.items[at], name): (at, name) for at, name in named}
 
 
 def _candidates(store: Store, account: str, states: list[bytes], proofs: list[bytes]) -> list[_Candidate]:

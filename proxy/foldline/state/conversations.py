@@ -5,6 +5,7 @@ call, checkpoint or dialogue is a fork. A common opening alone makes a new conve
 store is asked whenever another process may have served a step.
 """
 
+import asyncio
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from cachetools import LRUCache
 from foldline.context.counting import ReportedUsage
 from foldline.context.hidden_calls import HiddenCalls
 from foldline.context.history import History
-from foldline.context.outline import Traced, TracePoint
+from foldline.context.outline import TracePoint
 from foldline.context.view import LoadedCheckpoint
 from foldline.formats import steps
 from foldline.formats.items import BULKY_BYTES, Item, Kind
@@ -41,7 +42,6 @@ class ConversationState:
     keys: list[bytes] = field(default_factory=list)  # the digests that it is cached under
     successor: bytes | None = None  # the head of the request that went on from here
     stored_turn: Turn | None = None  # the step before, where only the store knew it
-    traced: Traced | None = None  # its new items' marks, where they were many enough to be made ahead
     # These carry over from step to step.
     checkpoint: LoadedCheckpoint | None = None
     hidden_calls: dict[bytes, HiddenCalls] = field(default_factory=dict)
@@ -49,7 +49,8 @@ class ConversationState:
     last_turn: Turn | None = None  # says what the upstream's cache would hold with no compaction
     prepared: tuple[str, bytes] | None = None  # the key of the job that is producing ahead of need
     archived: tuple[str, bytes] | None = None  # the last segment and the digest at its end
-    place: TracePoint | None = None
+    place: TracePoint | None = None  # how far its marks reach
+    marking: "asyncio.Task[TracePoint | None] | None" = None  # is making more of them, and will give the new `place`
     refused_fields: frozenset[str] = frozenset()  # optional ones of Foldline's that the upstream doesn't take
     stale_reasoning: tuple[bytes, int] | None = None  # the digest and position up to which the upstream refuses it
     answer_id: str = ""  # of the latest answer that the upstream stored
@@ -62,7 +63,7 @@ class ConversationState:
         """The state that the next request starts with."""
         state = ConversationState.__new__(ConversationState)  # `replace` takes ten times as long, at every step
         vars(state).update(vars(self), is_current=is_current, before=self, head=b"", keys=[])
-        state.successor = state.stored_turn = state.traced = None
+        state.successor = state.stored_turn = None
         return state
 
 

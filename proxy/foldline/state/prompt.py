@@ -61,9 +61,12 @@ class Prompt:
             sampled, size = 0, most_tokens(items)
         else:
             sampled = self._sampled(items)
-            size = (sampled or total_tokens(items)) - (image_surplus(items) if envelope.scales_images else 0)
+            size = sampled or self._count(items)
         object.__setattr__(self, "is_sampled", bool(sampled))
         object.__setattr__(self, "estimate", self.fixed + self.recall_tokens + size)
+
+    def _count(self, items: Sequence[Item]) -> int:
+        return total_tokens(items) - (image_surplus(items) if self.request.envelope.scales_images else 0)
 
     def _sampled(self, items: list[Item]) -> int:
         """Their likely size, where that is so far past the window that no error could matter. Otherwise 0."""
@@ -72,7 +75,7 @@ class Prompt:
             far
             and self.request.can_compact
             and uncounted_bytes(items) > _QUICKLY_COUNTED
-            and (likely := sampling.likely_tokens(items)) > far
+            and (likely := sampling.likely_tokens(items, self._count)) > far
         ):
             return likely
         return 0

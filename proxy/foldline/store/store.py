@@ -180,11 +180,10 @@ class Store:
         """
         for batch in batches(digests):
             wanted, values = self.database.digest_table(batch)
-            select = f"SELECT column1, (SELECT id FROM {matches} LIMIT 1) FROM {wanted}"
-            ids: dict[bytes, str | None] = dict(self.database.rows(select, *bound, *values))
-            for digest in batch:
-                if (id := ids[digest]) is not None:
-                    return id, digest
+            select = f"SELECT column1, (SELECT id FROM {matches} LIMIT 1) AS id FROM {wanted}"
+            ids = dict(self.database.rows(f"SELECT * FROM ({select}) AS found WHERE id IS NOT NULL", *bound, *values))
+            if digest := next(filter(ids.__contains__, batch), None):
+                return ids[digest], digest
         return None
 
 

@@ -1,14 +1,14 @@
 """What a checkpoint remembers without a model's help.
 
     intents, outcomes, shell, text_actions   read a call and its result by their shape
-    update, failures, folders, documents     keep the stored state up to date
+    update, failures, folders, documents     keep the stored state up to date; `skim` does so for a very long run
     recent                                   read the newest items backwards, for what isn't stored
     file_events, known_file, in_hand         piece together the files in hand; `records` does the like for other work
     names, short_json                        find paths, symbols and ids; shorten JSON
     baseline, index, writer                  write it all for the model, within budgets
 
-Memory is made from raw items only, so it doesn't decay. The stored state depends on the items and their order, never
-on how they were batched, and its size is bounded whatever their number.
+Memory is made from raw items only, so it doesn't decay. The stored state depends on the items and their order and,
+unless a batch is long enough to be skimmed, never on how they were batched. Its size is bounded whatever their number.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from typing import Self
 from pydantic import TypeAdapter
 
 from foldline.codec import jsonio
-from foldline.context.memory import update
+from foldline.context.memory import skim
 from foldline.context.memory.state import State
 from foldline.formats.calls import Redact
 from foldline.formats.items import Item
@@ -44,6 +44,5 @@ class Memory:
 
     def extended(self, items: Sequence[Item], redact: Redact) -> Self:
         state = _STORED.validate_json(self.dump())
-        for item in items:
-            update.record(state, item.referent or item, redact)
+        skim.record_all(state, [item.referent or item for item in items], redact)
         return type(self)(state)

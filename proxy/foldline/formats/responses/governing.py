@@ -8,6 +8,7 @@ from foldline.formats.items import Item, Kind, total_tokens
 from foldline.formats.responses.items import message
 from foldline.formats.responses.toolsets import Toolset
 
+_GOVERNING = {"tool_search_call", "tool_search_output", "additional_tools", "configuration_update", "mcp_list_tools"}
 _SETTINGS = ("reasoning", "text")
 _UNLOADED = (
     "[Foldline: some tools that earlier tool searches loaded were unloaded to make room. "
@@ -17,8 +18,9 @@ _UNLOADED = (
 
 def governing(folded: Sequence[Item], tool_budget: int) -> list[Item]:
     """What a replacement must carry from `folded`, in its order. Searches get `tool_budget` tokens, newest first."""
-    in_force, calls = _InForce(tool_budget), _search_calls(folded)
-    groups = [in_force.part_of(folded[at], calls.get(at)) for at in reversed(range(len(folded)))]
+    items = [item for item in folded if item.type in _GOVERNING or item.kind is Kind.COMPACTION]
+    in_force, calls = _InForce(tool_budget), _search_calls(items)
+    groups = [in_force.part_of(items[at], calls.get(at)) for at in reversed(range(len(items)))]
     kept = [item for group in reversed(groups) for item in group]
     notice = [message(_UNLOADED, "developer")] if in_force.tools.unloaded else []
     return _apart(kept) + notice + steps.open_async_calls(folded)

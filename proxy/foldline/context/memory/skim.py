@@ -1,0 +1,57 @@
+"""Enter a very long run of items into a memory, reading closely only those that can still be shown.
+
+Hundreds of calls later, a shell command matters only if it changed a file, loaded instructions, set the folder, left a
+job running or was refused. The others are told by their bytes, and passed over. In doubt a command is read.
+"""
+
+import re
+from collections.abc import Sequence
+
+from foldline.context.memory import update
+from foldline.context.memory.state import State
+from foldline.formats.calls import Redact
+from foldline.formats.items import Item, Kind
+
+CLOSELY_READ = 300  # calls: five times as many commands as a memory holds
+_RESULT_START = 800  # bytes: where a refusal or a job's id would be
+_COMMAND = re.compile(rb'"c(?:md|ommand)\\?": ?(?:\\?"|\[)')
+_LASTING = re.compile(
+    rb">|\\u003[eE]|(?:rm|mv|cp|tee|touch)\W|-p?i|\*\*\* |\+\+\+ "  # it may change a file
+    rb"|\.md|rules|pwd"
+    rb'|(?:ath|ile|ile_?[nN]ame)s?\\?"|rogress|approval'  # another tool, or a to-do list that rides along
+)
+_FOLDER = re.compile(rb"work(?:dir|ing)|cwd", re.I)
+_NAMES_USER = re.compile(rb'user(?!",)')  # not as a message's role
+_NAMES_JOB = re.compile(rb'id(?:(?<=\Wid)|(?<=\Wpid))(?::? |\\")|id(?:(?<=_id)|(?<=sessionid)|(?<=jobid))\\"')
+
+
+def record_all(state: State, items: Sequence[Item], redact: Redact) -> None:
+    calls = [at for at, item in enumerate(items) if item.kind is Kind.CALL]
+    start = calls[-CLOSELY_READ] if len(calls) > 2 * CLOSELY_READ else 0
+    _skim(state, items[:start], redact)
+    for item in items[start:]:
+        update.record(state, item, redact)
+
+
+def _skim(state: State, items: Sequence[Item], redact: Redact) -> None:
+    results = {item.call_id: item for item in items if item.kind is Kind.RESULT and item.call_id}
+    passed: set[str] = set()
+    for item in items:
+        if item.kind is Kind.CALL and _is_passing(state, item, results.get(item.call_id)):
+            passed.add(item.call_id)
+            state.clock += 1
+        elif item.kind is Kind.RESULT and item.call_id in passed:
+            passed.remove(item.call_id)
+            # That command may have mended an error, or ended otherwise than it did the last time.
+            state.failures, state.commands, state.views = {}, {}, {}
+        else:
+            update.record(state, item, redact)
+
+
+def _is_passing(state: State, call: Item, result: Item | None) -> bool:
+    if not (result and _COMMAND.search(call.raw)) or _LASTING.search(call.raw):
+        return False
+    if not state.folder_stated and _FOLDER.search(call.raw):
+        return False
+    start = result.raw[:_RESULT_START].lower()
+    return not (_NAMES_USER.search(start) or _NAMES_JOB.search(start))
