@@ -257,7 +257,7 @@ async def test_before_a_checkpoint_the_model_gets_what_the_client_sent(start, up
 
 @pytest.mark.parametrize("has_marks", [True, False])
 async def test_a_restart_stores_only_the_marks_that_are_missing(start, upstream, monkeypatch, has_marks):
-    monkeypatch.setattr("foldline.state.continuity._HEAVY_BYTES", 0)
+    monkeypatch.setattr("foldline.state.marks._HEAVY_BYTES", 0)
     upstream.script = plain_call
     running, client = await start("history")
     await work(client, 8, tokens=20)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from foldline.context.body_cache import read_plain
+from foldline.context.body_reader import read_plain
 from foldline.context.history import History
 from foldline.formats import steps
 from foldline.formats.chat.format import CHAT

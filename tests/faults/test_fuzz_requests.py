@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foldline.codec import jsonio
-from foldline.context import body_cache
+from foldline.context import body_cache, body_reader
 from foldline.errors import ApiError
 from foldline.formats import steps
 from foldline.formats.body import read_envelope, read_items
@@ -75,7 +75,7 @@ def test_a_body_is_put_together_again_from_its_envelope_and_items(fields, given_
     data = wounded(written({"model": "m", "input": given_items} | fields, style), wound)
     if (expected := strict_object(data)) is None:
         with pytest.raises(ValueError):
-            body_cache.read_plain(data, History("account"), SEALS.absorb)
+            body_reader.read_plain(data, History("account"), SEALS.absorb)
         return
     envelope = read_envelope(data, RESPONSES)
     spans = list(read_items(data, RESPONSES, envelope.history_at)) if envelope.history_at else []
@@ -174,8 +174,8 @@ def hits_while_agreeing(sent):
     cache, hits = body_cache.BodyCache(1 << 20), 0
     for data in sent:
         match = cache.match(data, History("account"))
-        body, fast = meaning(body_cache.read, data, History("account"), SEALS.absorb, match)
-        assert fast == meaning(body_cache.read_plain, data, History("account"), SEALS.absorb)[1], data
+        body, fast = meaning(body_reader.read, data, History("account"), SEALS.absorb, match)
+        assert fast == meaning(body_reader.read_plain, data, History("account"), SEALS.absorb)[1], data
         assert cache.match(data, History("another account")) is None
         if body:
             hits += match is not None and len(body.added) < len(body.history)

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foldline.codec import jsonio, media, reader
-from foldline.context import body_cache
+from foldline.context import body_cache, body_reader
 from foldline.errors import ApiError
 from foldline.formats.body import read_request
 from tests.faults.effort import fuzz
@@ -101,9 +101,9 @@ def narrow_windows(size):
 @given(objects, st.lists(typed_objects | values, max_size=4), styles, maybe_wounds, st.integers(1, 40))
 def test_a_body_reads_alike_wherever_its_windows_end(fields, items, style, wound, window):
     data = wounded(written({"input": items} | fields, style), wound)
-    expected = meaning(body_cache.read_plain, data, History("account"), SEALS.absorb)[1]
+    expected = meaning(body_reader.read_plain, data, History("account"), SEALS.absorb)[1]
     with narrow_windows(window):
-        assert meaning(body_cache.read_plain, data, History("account"), SEALS.absorb)[1] == expected
+        assert meaning(body_reader.read_plain, data, History("account"), SEALS.absorb)[1] == expected
 
 
 @fuzz()
@@ -124,11 +124,11 @@ def test_the_limit_on_values_is_exact_across_pieces(items, style, piece):
 @given(st.lists(moves, min_size=2, max_size=8))
 def test_a_sketch_gives_the_request_that_the_plain_path_gives(planned):
     cache = body_cache.BodyCache(1 << 20)
-    with patch.multiple(body_cache, _SKETCHED_BYTES=0, _BULKY_BODY=0, BULKY_BYTES=0):
+    with patch.multiple(body_cache, _SKETCHED_BYTES=0, BULKY_BODY=0, BULKY_BYTES=0):
         for data in sequence(planned):
             match = cache.match(data, History("account"))
-            body, sketched = meaning(body_cache.read, data, History("account"), SEALS.absorb, match)
-            assert sketched == meaning(body_cache.read_plain, data, History("account"), SEALS.absorb)[1], data
+            body, sketched = meaning(body_reader.read, data, History("account"), SEALS.absorb, match)
+            assert sketched == meaning(body_reader.read_plain, data, History("account"), SEALS.absorb)[1], data
             assert cache.match(data, History("another account")) is None
             if body:
                 cache.remember(body, match and match.known)
@@ -144,7 +144,7 @@ def parsed_in_step(cache, items):
     data = json.dumps({"input": items}).encode()
     match = cache.match(data, History("account"))
     with patch.object(RESPONSES, "split", side_effect=RESPONSES.split) as made:
-        body = body_cache.read(data, History("account"), SEALS.absorb, match)
+        body = body_reader.read(data, History("account"), SEALS.absorb, match)
     assert [item.value for item in body.history.preamble + body.history.items] == items
     cache.remember(body, match and match.known)
     return made.call_count, match and match.known
@@ -172,7 +172,7 @@ def test_neither_the_cache_nor_an_item_that_was_read_holds_on_to_a_large_body():
     parsed_in_step(cache, items)
     data = json.dumps({"input": items}).encode()
     unheld = sys.getrefcount(data)
-    body = body_cache.read(data, History("account"), SEALS.absorb, cache.match(data, History("account")))
+    body = body_reader.read(data, History("account"), SEALS.absorb, cache.match(data, History("account")))
     cache.remember(body, None)
     kept = body.history.items[2]
     assert kept.value == items[2] and body.added == []

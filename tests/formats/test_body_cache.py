@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from foldline.context import body_cache
+from foldline.context import body_cache, body_reader
 from foldline.context.history import History
 from foldline.formats.registry import FORMATS
 from tests.formats.test_contract import CLIENTS
@@ -25,8 +25,8 @@ class Reader:
     def read(self, history, **fields):
         data = json.dumps(self.client.written(self.client.fields | {"input": history}) | fields).encode()
         match = self.cache.match(data, self.empty)
-        fast = body_cache.read(data, self.empty, History.extended, match)
-        assert facts(fast) == facts(body_cache.read_plain(data, self.empty, History.extended))
+        fast = body_reader.read(data, self.empty, History.extended, match)
+        assert facts(fast) == facts(body_reader.read_plain(data, self.empty, History.extended))
         self.cache.remember(fast, match and match.known)
         return fast
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from foldline.codec import sse
-from foldline.context.body_cache import read_plain
+from foldline.context.body_reader import read_plain
 from foldline.context.history import History
 from foldline.errors import ApiError
 from foldline.formats import steps

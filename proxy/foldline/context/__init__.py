@@ -1,6 +1,7 @@
 """The core: what to fold, and what stands in for it. It does no I/O and knows no wire format.
 
-history, body_cache    a conversation's raw items and their digests; reading only a body's new bytes
+history                a conversation's raw items and their digests
+body_reader            reading only a body's new bytes, with `body_cache`
 view, hidden_calls     what the model is sent of a history
 counting, sizes        a request's size in the upstream's tokens, and in bytes and images
 decision, fold_point   whether to compact, and where

@@ -95,10 +95,10 @@ class History:
         leading = [] if self.items else list(takewhile(lambda item: item.leads, items))
         longer.preamble = self.preamble + leading
         longer.weight += sum([item.size + _ITEM_WEIGHT for item in items])
-        for item in items[len(leading) :]:
-            longer._note(item)
-            longer.items.append(item)
+        for at, item in enumerate(rest := items[len(leading) :], len(self.items)):
+            longer._note(item, at)
             longer.digests.append(head := _advanced(head, item))
+        longer.items += rest
         return longer
 
     def truncated(self, length: int) -> "History":
@@ -136,14 +136,14 @@ class History:
         other.__dict__.update(self.__dict__)
         return other
 
-    def _note(self, item: Item) -> None:
+    def _note(self, item: Item, at: int) -> None:
         if self.first_output is None and item.from_model and item.kind is not Kind.REASONING:
-            self.first_output = len(self.items)
+            self.first_output = at
         if self.first_call is None and item.call_id:
-            self.first_call = len(self.items)
+            self.first_call = at
         self.has_compaction |= item.kind is Kind.COMPACTION
         if secrets := item.tool_secrets:
-            self.tool_secrets += tuple((len(self.items), named) for named in secrets)
+            self.tool_secrets += tuple((at, named) for named in secrets)
 
 
 def _advanced(head: bytes, item: Item) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from foldline.context.body_cache import Absorb, Body
+from foldline.context.body_reader import Absorb, Body
 from foldline.context.history import History
 from foldline.formats.envelope import Changes
 from foldline.formats.items import Item

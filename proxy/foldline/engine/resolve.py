@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from foldline import faults, policy
 from foldline.codec.jsonio import MAX_DEPTH
-from foldline.context import body_cache, claude_code, clients
-from foldline.context.body_cache import Body, BodyCache
+from foldline.context import body_reader, claude_code, clients
+from foldline.context.body_cache import BodyCache
+from foldline.context.body_reader import Body
 from foldline.context.history import History
 from foldline.engine.finder import Finder
 from foldline.engine.ports import HistorySource, Incoming
@@ -114,9 +115,9 @@ class Resolver:
         data, match = incoming.data, self._bodies.match(incoming.data, empty)
         try:
             if len(data) - (match.end if match else 0) > _HEAVY_BYTES:
-                body = await asyncio.to_thread(body_cache.read, data, empty, incoming.absorb, match)
+                body = await asyncio.to_thread(body_reader.read, data, empty, incoming.absorb, match)
             else:
-                body = body_cache.read(data, empty, incoming.absorb, match)
+                body = body_reader.read(data, empty, incoming.absorb, match)
         except ValueError:
             raise UnreadableError from None
         except RecursionError:

@@ -1,7 +1,7 @@
 """Read a request's body into its envelope and its items, within Foldline's limits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from foldline.codec import jsonio
 from foldline.codec.jsonio import Json
@@ -12,57 +12,51 @@ from foldline.formats.items import Item, Sketch
 from foldline.formats.protocols import Format
 
 MAX_ITEMS = 1_000_000
-_SMALL_ITEM = 1_000  # bytes
+_MANY_ITEMS = 100_000
 
 
-class ItemSpan(NamedTuple):
+@dataclass(slots=True)
+class ItemSpan:
     """An item, and the byte of the body at which the element that holds it ends."""
 
     item: Item
     end: int
 
 
-class _Parsed(NamedTuple):
-    """An element of the history that is yet to be made into items."""
-
-    value: object
-    raw: bytes
-    end: int
-
-    def spans(self, format: Format) -> list[ItemSpan]:
-        return [ItemSpan(item, self.end) for item in format.split(self.raw, jsonio.check_depth(self.value, self.raw))]
-
-
 def read_request(body: bytes, format: Format, sketches: Sequence[Sketch] = ()) -> tuple[Envelope, list[ItemSpan]]:
     """Raises ValueError if `body` isn't a JSON object. An item isn't parsed if the sketch in its place is of it."""
-    found: list[ItemSpan | _Parsed] = []
+    spans: list[ItemSpan] = []
 
     def read_history(reader: Reader) -> None:
-        found.clear()
+        spans.clear()
         for count, _ in enumerate(reader.entries(b"]")):
-            check_count(count + 1)
+            if count == _MANY_ITEMS:  # so that too many are refused at little cost
+                _skip_elements(Reader(body, reader.at), count)
             if count < len(sketches) and (item := sketches[count].item_at(body, reader.at)):
                 reader.skip(item.size)
-                found.append(ItemSpan(item, reader.at))
+                spans.append(ItemSpan(item, reader.at))
             else:
-                # A large value is let go at once. Small ones wait, so that too many are refused at little cost.
-                parsed = _Parsed(*reader.value(), reader.at)
-                found.extend(parsed.spans(format) if len(parsed.raw) > _SMALL_ITEM else [parsed])
+                _read_element(reader, format, spans)
 
     envelope = _read_fields(body, format, read_history)
-    spans = (span for each in found for span in ([each] if isinstance(each, ItemSpan) else each.spans(format)))
-    return envelope, list(spans) if envelope.history_at else []
+    return envelope, spans if envelope.history_at else []
 
 
 def read_envelope(body: bytes, format: Format, before: Envelope | None = None) -> Envelope:
     """A field isn't parsed if it has the same bytes in `before`, as tools and instructions mostly have."""
+    return _read_fields(body, format, _skip_elements, before)
 
-    def skip_history(reader: Reader) -> None:
-        for count, _ in enumerate(reader.entries(b"]")):
-            check_count(count + 1)
-            reader.value()
 
-    return _read_fields(body, format, skip_history, before)
+def _read_element(reader: Reader, format: Format, spans: list[ItemSpan]) -> None:
+    value, raw = reader.value()
+    for item in format.split(raw, jsonio.check_depth(value, raw)):
+        spans.append(ItemSpan(item, reader.at))
+
+
+def _skip_elements(reader: Reader, before: int = 0) -> None:
+    for count, _ in enumerate(reader.entries(b"]"), before + 1):
+        check_count(count)
+        reader.value()
 
 
 def _read_fields(
@@ -100,7 +94,9 @@ def read_items(body: bytes, format: Format, at: int, *, resumed: bool = False) -
     reader = Reader(body, at)
     for count, _ in enumerate(reader.entries(b"]", resumed=resumed)):
         check_count(count)
-        yield from _Parsed(*reader.value(), reader.at).spans(format)
+        spans: list[ItemSpan] = []
+        _read_element(reader, format, spans)
+        yield from spans
 
 
 def check_count(items: int) -> None:

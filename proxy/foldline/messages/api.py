@@ -4,7 +4,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from foldline import logs
-from foldline.context.body_cache import Body
+from foldline.context.body_reader import Body
 from foldline.engine.engine import Engine
 from foldline.engine.ports import HistorySource, Incoming, Sink
 from foldline.engine.retry import without_stale_reasoning

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from foldline.compaction.compactor import Compactor
 from foldline.context import claude_code
-from foldline.context.body_cache import Body
+from foldline.context.body_reader import Body
 from foldline.engine.ports import LoadedHistory, Transport
 from foldline.engine.whole_history import WholeHistory
 from foldline.formats.envelope import Changes

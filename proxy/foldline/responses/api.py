@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from foldline.context.body_cache import Body
+from foldline.context.body_reader import Body
 from foldline.context.history import History
 from foldline.engine.engine import Engine
 from foldline.engine.ports import Incoming, LoadedHistory, Sink, Transport

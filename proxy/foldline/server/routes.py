@@ -7,7 +7,7 @@ import structlog
 from aiohttp import web
 
 from foldline import logs
-from foldline.context.body_cache import Body
+from foldline.context.body_reader import Body
 from foldline.engine.engine import Engine, own_fault, refuse
 from foldline.engine.ports import Incoming, LoadedHistory
 from foldline.engine.request_log import CLIENT_LEFT

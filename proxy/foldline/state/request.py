@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TypedDict
 
 from foldline.context import recall
-from foldline.context.body_cache import Body
+from foldline.context.body_reader import Body
 from foldline.context.history import History
 from foldline.context.redaction import Redactor
 from foldline.formats.envelope import Envelope

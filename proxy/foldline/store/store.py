@@ -181,8 +181,9 @@ class Store:
         for batch in batches(digests):
             wanted, values = self.database.digest_table(batch)
             select = f"SELECT column1, (SELECT id FROM {matches} LIMIT 1) AS id FROM {wanted}"
-            ids = dict(self.database.rows(f"SELECT * FROM ({select}) AS found WHERE id IS NOT NULL", *bound, *values))
-            if digest := next(filter(ids.__contains__, batch), None):
+            rows = self.database.rows(f"SELECT * FROM ({select}) AS found WHERE id IS NOT NULL", *bound, *values)
+            ids: dict[bytes, str] = dict(rows)
+            if digest := next((digest for digest in batch if digest in ids), None):
                 return ids[digest], digest
         return None
 

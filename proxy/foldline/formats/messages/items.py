@@ -273,7 +273,7 @@ def _encoded_blocks(raw: bytes, blocks: list[Any]) -> list[bytes]:
 
 
 def _first_block(fields: Json) -> Json:
-    return as_object(next(iter(_blocks(fields.get("content"))), None))
+    return as_object(blocks[0]) if (blocks := _blocks(fields.get("content"))) else {}
 
 
 def _without(block: Json, unwanted: str) -> Json:
@@ -289,17 +289,22 @@ def _unmarked(block: Any) -> Any:
 
 def _plain(content: object) -> object:
     """Content, however a client spells it."""
-    if not isinstance(content, str | list):
-        return content
-    plain = []
-    for block in _blocks(content):
-        if isinstance(block, dict):
-            kept = {name: value for name, value in block.items() if name not in _ECHO_NOISE}
-            kept["content"] = _plain(block.get("content") or None)
-            plain.append({name: value for name, value in kept.items() if value is not None and value is not False})
-        else:
-            plain.append(block)
-    return plain
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return list(map(_plain_block, content)) if isinstance(content, list) else content
+
+
+def _plain_block(block: object) -> object:
+    if not isinstance(block, dict):
+        return block
+    kept = {
+        name: value
+        for name, value in block.items()
+        if value is not None and value is not False and name not in _ECHO_NOISE
+    }
+    if content := kept.pop("content", None):
+        kept["content"] = _plain(content)
+    return kept
 
 
 def _sealed_tokens(sealed: object) -> int:

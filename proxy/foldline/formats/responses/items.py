@@ -25,6 +25,7 @@ _TYPES = {
     "context_compaction": Kind.COMPACTION,
     "compaction_trigger": Kind.TRIGGER,
     "item_reference": Kind.REFERENCE,
+    "function_call_output": Kind.RESULT,
 }
 _REFERRED_TO_BY_ID = ("mcp_approval_request", "local_shell_call_output", "item_reference")
 _ID_OPTIONAL = ("message", "function_call", "custom_tool_call", "shell_call", "apply_patch_call", "tool_search_call")
@@ -64,9 +65,10 @@ class ResponsesItem(Item):
         return item_type, item_id, _kind(item_type, fields), _call_id(item_type, fields)
 
     def _meaning(self, fields: Json) -> object:
-        if self.kind in (Kind.HOSTED, Kind.REFERENCE) and self.id:
+        if self.id and self.kind in (Kind.HOSTED, Kind.REFERENCE):
             return self.id
-        meaning = _without_noise(fields) | {"type": self.type, "call_id": self.call_id}
+        meaning = _without_noise(fields)
+        meaning["type"], meaning["call_id"] = self.type, self.call_id
         for name in ("content", "output"):
             if isinstance(parts := meaning.get(name), list):
                 plain = [_plain_part(part) for part in parts]
@@ -243,6 +245,8 @@ def _call_id(item_type: str, fields: Json) -> str:
 
 
 def _without_noise(fields: Json) -> Json:
+    if _ECHO_NOISE.isdisjoint(fields) and None not in fields.values():
+        return fields.copy()
     return {name: value for name, value in fields.items() if value is not None and name not in _ECHO_NOISE}
 
 
