@@ -15,7 +15,7 @@ from yarl import URL
 from foldline.codec import sse
 from foldline.codec.compression import zstd
 from foldline.errors import ApiError, ConfigError
-from foldline.upstream.exchange import Exchange
+from foldline.upstream.exchange import HttpExchange
 from foldline.upstream.headers import Headers, relayed
 
 Body = bytes | aiohttp.StreamReader | None
@@ -74,7 +74,7 @@ async def _whole(chunk: Callable[[], Awaitable[bytes]]) -> bytes:
 class HttpAnswer:
     """An answer whose body is yet to be read."""
 
-    def __init__(self, upstream: "Upstream", exchange: Exchange, streams: bool) -> None:
+    def __init__(self, upstream: "Upstream", exchange: HttpExchange, streams: bool) -> None:
         self._upstream, self._exchange = upstream, exchange
         self.status, self.headers = exchange.status, relayed(exchange.headers)
         # Some servers compress though they were asked not to.
@@ -220,8 +220,8 @@ class Upstream:
             raise self.failure(error) from None
         return HttpAnswer(self, exchange, streams)
 
-    async def _exchange(self, method: str, url: URL, headers: Headers, body: bytes | None) -> Exchange:
-        exchange = Exchange(await self._connector.connect(self._route, [], self.session.timeout), self.timeout)
+    async def _exchange(self, method: str, url: URL, headers: Headers, body: bytes | None) -> HttpExchange:
+        exchange = HttpExchange(await self._connector.connect(self._route, [], self.session.timeout), self.timeout)
         try:
             sent = self._route.headers.copy()
             sent.extend(headers)

@@ -19,7 +19,7 @@ _MOST_UNREAD_BYTES = 1 << 18  # past this, a slow client holds the upstream back
 _BURST_EVENTS, _BURST_SECONDS = 16, 0.001
 
 
-class Exchange(asyncio.Protocol):
+class HttpExchange(asyncio.Protocol):
     """It holds the connection until the answer is complete, or `close` is called. Its `on_` methods are llhttp's."""
 
     def __init__(self, connection: Connection, timeout: float) -> None:
