@@ -52,7 +52,7 @@ class HttpExchange(asyncio.Protocol):
             raise ValueError("a header holds a line break")
         self._has_no_body = method == "HEAD"
         self._transport.set_protocol(self)
-        self._transport.writelines((head, body))
+        self._transport.writelines([head, body] if body else [head])  # asyncio never finishes writing an empty piece
         while not self.status:
             await self._progress()
 
