@@ -160,7 +160,14 @@ def test_of_a_body_that_the_cache_cannot_hold_only_what_is_new_is_parsed(capacit
             assert count == 12 or not (known.data or known.history.items)
 
 
-def test_an_outline_notices_a_change_of_one_byte_and_looks_past_a_clock():
+def test_more_conversations_than_the_cache_holds_whole_are_still_not_parsed_again():
+    cache, reply = body_cache.BodyCache(8_000_000), {"role": "assistant", "content": "Seen."}
+    parsed = [parsed_in_step(cache, [screen(name, 0), reply][:n]) for n in (1, 2) for name in range(55)]
+    assert [count for count, _ in parsed] == [1] * 110
+    assert all(known.sketched for _, known in parsed[55:])
+
+
+def test_a_sketch_notices_a_change_of_one_byte_and_looks_past_a_clock():
     cache, items = body_cache.BodyCache(100_000), [screen("one", number) for number in range(12)]
     parsed_in_step(cache, [{"role": "developer", "content": "noon"}, *items])
     items[3]["output"]["image_url"] = "data:," + "A" * 50_000 + "B" + "A" * 49_999

@@ -26,7 +26,7 @@ def intercept(
     store: StoreOption = None,
     policy: serve.PolicyOption = "default",
     token: serve.TokenOption = None,
-    cache_mb: serve.CacheOption = 256,
+    cache_mb: serve.CacheOption = 384,
     timeout: serve.TimeoutOption = 600,
     grace: serve.GraceOption = 120,
     log_level: serve.LogLevelOption = "info",

@@ -65,7 +65,7 @@ def serve(
         typer.Option(envvar="FOLDLINE_WORKERS", min=1, max=256, help="Processes that share the port and the store."),
     ] = 1,
     token: TokenOption = None,
-    cache_mb: CacheOption = 256,
+    cache_mb: CacheOption = 384,
     timeout: TimeoutOption = 600,
     grace: GraceOption = 120,
     log_level: LogLevelOption = "info",

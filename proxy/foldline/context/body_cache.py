@@ -9,18 +9,23 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
-from foldline.context.body_reader import BULKY_BODY, PREAMBLE_BYTES, Body, BodySketch, Match, leading
+from foldline.context.body_reader import BULKY_BODY, Body, BodySketch, Match, leading
 from foldline.context.history import History
 from foldline.formats.body import read_items
 from foldline.formats.items import BULKY_BYTES, Item, Sketch, by_source
 
-_MOST_BODIES = 2_048  # a lookup tries each of an account's
+Probe = tuple[int, bytes]  # a power of two, and the bytes that end that far into a body's history
+
+_MOST_BODIES = 2_048  # a lookup past a changed preamble tries each of an account's
+_PREAMBLE_BYTES = 256_000  # a changed preamble is looked past if it is within this
 _END_BYTES = 64
-_SKETCHED_BYTES = 1 << 20  # a smaller body is quick to read anew
+_SKETCHED_BYTES = 1 << 16  # a smaller body is quick to read and count anew
 _SKETCH_WEIGHT = 500
-_LANDMARK_BYTES, _LANDMARK_ITEMS, _SKETCHES_TRIED = 160, 8, 32
+_LANDMARK_BYTES, _LANDMARK_ITEMS = 160, 8
+_SKETCHES_SEARCHED = 8  # for past a changed preamble. The others must be in place, but for the spaces between items
+_SPACES = 200
 
 
 class BodyCache:
@@ -29,8 +34,7 @@ class BodyCache:
     def __init__(self, capacity: int) -> None:
         self._capacity, self._weight = capacity, 0
         self._accounts: OrderedDict[Body, bytes] = OrderedDict()  # oldest first
-        # For each whole body: how far past the input's bracket its items end, and their last bytes.
-        self._ends: dict[bytes, dict[Body, tuple[int, bytes]]] = {}
+        self._whole: dict[bytes, dict[Probe, list[Body]]] = {}  # by account
         self._sketched: dict[bytes, dict[Body, BodySketch]] = {}
 
     def __len__(self) -> int:
@@ -38,15 +42,14 @@ class BodyCache:
 
     def match(self, data: bytes, empty: History) -> Match | None:
         account = empty.seed
-        if ends := self._ends.get(account):
+        if whole := self._whole.get(account):
             # The search for a second array would go through all of a large body.
             for found in islice(_array_opening(empty.format.history_key).finditer(data, 0, BULKY_BODY), 3):
-                at = found.end()
-                if match := _exact(data, at, ends) or _changed_tail(data, at, ends) or _past_preamble(data, at, ends):
+                if match := _in_place(data, found.end(), whole) or _past_preamble(data, found.end(), whole):
                     return match
         if len(data) >= _SKETCHED_BYTES:
-            for body, sketched in islice(reversed(self._sketched.get(account, {}).items()), _SKETCHES_TRIED):
-                if sketched.may_lead_to(data):
+            for tried, (body, sketched) in enumerate(reversed(self._sketched.get(account, {}).items())):
+                if sketched.may_lead_to(data, _PREAMBLE_BYTES if tried < _SKETCHES_SEARCHED else _SPACES):
                     return Match(body, 0, 0, None)
         return None
 
@@ -71,8 +74,7 @@ class BodyCache:
 
     def _keep_whole(self, body: Body, account: bytes) -> None:
         self._accounts[body] = account
-        ending = body.data[max(body.end - _END_BYTES, body.start) : body.end]
-        self._ends.setdefault(account, {})[body] = (body.end - body.envelope.history_at - len(ending), ending)
+        self._whole.setdefault(account, {}).setdefault(_probe_of(body), []).append(body)
         self._weight += _weight(body)
 
     def _keep_sketched(self, body: Body, account: bytes) -> None:
@@ -99,8 +101,13 @@ class BodyCache:
 
     def _drop(self, body: Body) -> None:
         account = self._accounts.pop(body)
-        index = self._sketched if body.sketched else self._ends
-        del index[account][body]
+        index = self._sketched if body.sketched else self._whole
+        if body.sketched:
+            del self._sketched[account][body]
+        elif len(alike := self._whole[account][probe := _probe_of(body)]) > 1:
+            alike.remove(body)
+        else:
+            del self._whole[account][probe]
         if not index[account]:
             del index[account]
         self._weight -= _weight(body)
@@ -130,12 +137,31 @@ def _weight(body: Body) -> int:
     return len(body.data) + body.history.weight + 6 * (len(body.data) - body.end + body.envelope.history_at) + 2_000
 
 
-def _exact(data: bytes, at: int, ends: dict[Body, tuple[int, bytes]]) -> Match | None:
-    likely = [body for body, (offset, ending) in ends.items() if data.startswith(ending, at + offset)]
-    for body in sorted(likely, key=lambda body: body.envelope.history_at - body.end):
+def _probe(data: bytes, at: int, power: int) -> Probe:
+    end = at + (1 << power)
+    return power, data[max(end - _END_BYTES, at) : end]
+
+
+def _probe_of(body: Body) -> Probe:
+    """From the second quarter of its history, which its next step is likely to repeat, and no other."""
+    at = body.envelope.history_at
+    return _probe(body.data, at, max((body.end - at).bit_length() - 2, 0))
+
+
+def _in_place(data: bytes, at: int, whole: dict[Probe, list[Body]]) -> Match | None:
+    for power in reversed(range((len(data) - at).bit_length())):
+        alike = whole.get(_probe(data, at, power))
+        if alike and (match := _exact(data, at, alike) or _changed_tail(data, at, alike)):
+            return match
+    return None
+
+
+def _exact(data: bytes, at: int, bodies: list[Body]) -> Match | None:
+    for body in sorted(bodies, key=lambda body: body.envelope.history_at - body.end):
         items = memoryview(body.data)[body.envelope.history_at : body.end]
-        if data.startswith(items, at):
-            return Match(body, at, at + len(items), None, len(body.boundaries.offsets))
+        end = at + len(items)
+        if data.endswith(items[-_END_BYTES:], at, end) and data.startswith(items, at):
+            return Match(body, at, end, None, len(body.boundaries.offsets))
     return None
 
 
@@ -178,11 +204,11 @@ def _longest(matches: Iterable[Match | None]) -> Match | None:
     return max(filter(None, matches), key=lambda match: match.end, default=None)
 
 
-def _past_preamble(data: bytes, at: int, ends: dict[Body, tuple[int, bytes]]) -> Match | None:
+def _past_preamble(data: bytes, at: int, whole: dict[Probe, list[Body]]) -> Match | None:
     """For clients whose system message tells the time."""
-    led = [body for body in ends if body.history.preamble and not body.history.expanded_from]
+    led = [body for body in chain(*whole.values()) if body.history.preamble and not body.history.expanded_from]
     try:
-        spans = leading(read_items(data[at : at + PREAMBLE_BYTES], led[0].history.format, 0)) if led else []
+        spans = leading(read_items(data[at : at + _PREAMBLE_BYTES], led[0].history.format, 0)) if led else []
     except (ValueError, RecursionError):
         return None
     if not spans:

@@ -19,7 +19,6 @@ from foldline.formats.join_cache import JoinCache
 
 Absorb = Callable[[History, list[Item]], History]
 
-PREAMBLE_BYTES = 256_000  # a changed preamble is looked past if it is within this
 BULKY_BODY = 16 << 20  # past this, a body of bulky items is sketched even if it would fit
 _CLOSING_BRACE = ord("}")
 
@@ -30,11 +29,9 @@ class BodySketch(NamedTuple):
     sketches: list[Sketch]
     landmarks: list[tuple[int, bytes]]  # the two ends of a late item, and where they lay, to tell conversations apart
 
-    def may_lead_to(self, data: bytes) -> bool:
-        return all(
-            data.startswith(mark, at) or data.find(mark, max(at - PREAMBLE_BYTES, 0), at + PREAMBLE_BYTES) >= 0
-            for at, mark in self.landmarks
-        )
+    def may_lead_to(self, data: bytes, shift: int) -> bool:
+        """Whether `data` has the landmarks within `shift` bytes of where they lay."""
+        return all(data.find(mark, max(at - shift, 0), at + len(mark) + shift) >= 0 for at, mark in self.landmarks)
 
 
 class Boundaries(NamedTuple):

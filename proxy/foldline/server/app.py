@@ -40,7 +40,7 @@ class Options:
     store: str | None = None
     policy: str | Policy = "default"
     token: str | None = None  # for the dashboard and metrics; by default derived from the store's secret
-    cache_mb: int = 256
+    cache_mb: int = 384
     timeout: float = 600  # seconds of silence from the upstream
     grace: float = 0.1  # seconds that streams get to finish at shutdown
     anthropic_upstream: str | None = None
