@@ -1,6 +1,6 @@
 """How a window is shared among the parts of a replacement."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -34,6 +34,17 @@ def test_the_parts_leave_room_to_go_on_however_much_they_want(limit):
 def test_a_part_that_needs_little_gets_all_of_it():
     parts = room(8_000).parts(Needs(**PLENTY | {"typed": 40, "pinned": 10}))
     assert (parts.user_messages, parts.pinned) == (40, 10)
+
+
+def test_what_is_in_hand_follows_the_agents_reliance_unless_policy_sets_it():
+    assert [room(128_000).for_files(reliance, has_tools=True) for reliance in (0.5, 1.5)] == [4_000, 12_000]
+    assert room(128_000, in_hand=8_000).for_files(1.5, has_tools=True) == 8_000
+
+
+def test_what_is_in_hand_grows_past_its_budget_only_into_free_room():
+    usual, more = (room(64_000).parts(Needs(typed=12_000, answers=4_000, in_hand=size)) for size in (8_000, 12_000))
+    assert usual.in_hand == 8_000 < more.in_hand < 12_000
+    assert replace(more, in_hand=8_000) == usual and more.total <= 64_000 * STAND_IN
 
 
 def test_squeezing_takes_from_the_largest_parts_first():

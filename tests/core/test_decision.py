@@ -21,7 +21,7 @@ def decided(tokens, limit=100_000, **given):
     ("tokens", "given", "expected"),
     [
         (74_000, {}, None),
-        (76_000, {}, Decision("auto", "context_limit", PREPARE)),
+        (78_000, {}, Decision("auto", "context_limit", PREPARE)),
         (84_999, {}, Decision("auto", "context_limit", PREPARE)),
         (85_000, {}, Decision("auto", "context_limit", COMPACT)),
         (97_000, {}, Decision("auto", "context_limit", COMPACT)),

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from foldline.codec import tokens
-from tests.memory.histories import hide_secrets, run, said, tool, written
+from foldline.context.memory.writer import MemoryBudgets, MemoryWriter
+from tests.memory.histories import hide_secrets, remember, run, said, tool, written
 
 LINES = [f"value_{number} = compute({number})" for number in range(1, 41)]
 BODY = "\n".join(LINES)
@@ -74,6 +75,10 @@ def test_gaps_are_marked_and_reads_that_meet_are_joined():
         replace("compute(7)", "changed()", "The user doesn't want to proceed with this tool use."),
         tool("Read", {"file_path": "app.py"}, "File unchanged since last read."),
         run("sed -i 's/a.*\\./b/' other.py && rm -rf build"),
+        run("git restore other.py"),
+        run("git checkout HEAD -- other.py"),
+        run("git checkout other.py", "Updated 1 path from the index"),
+        run("# git checkout main comes later\nls"),
     ],
 )
 def test_what_changed_nothing_leaves_the_file_as_it_was(step):
@@ -86,6 +91,11 @@ def test_what_changed_nothing_leaves_the_file_as_it_was(step):
         run("sed -i s/compute/count/ src/app.py"),
         run("sed -i s/compute/count/ src/*.py"),
         run("git checkout main"),
+        run("git checkout -- ."),
+        run("git restore src"),
+        run("git restore --source HEAD~1 src/app.py"),
+        run("git checkout HEAD -- src/app.py"),
+        run("git restore other.py && git pull"),
         run("rm -rf src"),
         run("python3 - <<EOF\nopen('src/app.py', 'w').write('')\nEOF"),
         patch("*** Delete File: src/app.py"),
@@ -113,9 +123,55 @@ def test_what_the_recent_steps_show_is_not_repeated():
 
 
 def test_a_small_budget_goes_to_what_the_agent_wrote():
-    others = [read(f"other{n}.py", [f"other_{n}_{k} = load({k})" for k in range(200)]) for n in range(3)]
-    text = shown(read(), replace("compute(7)", "changed()"), *others, budget=300)
+    text = shown(read(), replace("compute(7)", "changed()"), *map(module, ("one", "two", "three")), budget=300)
     assert "value_7 = changed()" in text and tokens.count(text) <= 300
+
+
+def module(name, count=72):
+    return read(f"{name}.py", [f"{name}_{n:02} = load({n})" for n in range(count)], start=101)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        said("Why is first_45 wrong?"),
+        run("pytest", "NameError: first_45", 1),
+        run("grep -rn first_45 .", "first.py:46"),
+    ],
+)
+def test_code_that_shares_a_rare_word_with_the_latest_steps_comes_first(step):
+    steps = module("first"), module("later")
+    assert "first_45" not in shown(*steps, budget=200)
+    assert "first_45 = " in shown(*steps, step, budget=200)
+
+
+def test_a_file_that_the_agent_keeps_reading_gives_way():
+    text = shown(module("first"), module("later"), module("later"), module("later"), budget=200)
+    assert "first_" in text and "later_" not in text
+
+
+def test_what_was_read_since_the_latest_edit_comes_before_what_was_read_for_it():
+    edit = replace("old = 1", "new = 2", path="elsewhere.py")
+    text = shown(module("first"), module("first"), edit, *[module("later")] * 3, budget=200)
+    assert "later_" in text and "first_" not in text
+
+
+def test_a_roomy_budget_keeps_the_passage_around_an_edit():
+    edit = replace("first_500 = load(500)", "first_500 = changed()", path="first.py")
+    text = shown(module("first", 2_000), edit, budget=6_000)
+    assert all(f"first_{n} = " in text for n in range(440, 560)) and "first_1900 = " not in text
+
+
+def reliance(*steps):
+    items = [item for step in steps for item in step]
+    return MemoryWriter(remember(items).state, items, len(items), str, MemoryBudgets(in_hand=8_000)).reliance
+
+
+def test_reliance_tells_an_agent_that_edits_from_memory_from_one_that_reads_first():
+    others = [module(f"other{n}", 500) for n in range(4)]
+    edits = [replace(line, f"{line} + 1") for line in LINES[20:30]]
+    assert reliance(read(), *others, *edits) > 1 > reliance(*others, read(), *edits)
+    assert reliance(said("Hello."), run("ls", "app.py")) == 1
 
 
 def test_secrets_stay_out():

@@ -18,6 +18,7 @@ from tests.memory.histories import edit, run, said, tool, written
         ("a folder named b/cart.py", ["b/cart.py"]),
         ("self.unit_price * self.lines + this.taxRate", ["self.unit_price", "self.lines", "this.taxRate"]),
         ("Plain words took 1.25s in 2026. これは普通の文章です。 Обычные слова", []),
+        ("10:42:05.993Z waited 1_000_000", []),
     ],
 )
 def test_names_in_any_script(text, found):
@@ -61,6 +62,11 @@ def test_the_projects_names_are_listed_and_a_librarys_are_not():
     text = written(tool("write", {"path": "plan.go", "content": code}, "ok"), index=500)
     assert "buildPlan" in text and "plan.Force" in text
     assert "buf." not in text
+
+
+def test_a_dependencys_name_is_listed_once_the_agent_has_used_it():
+    text = written(edit("a.go", new="packp.NewUpdateRequests(strings.TrimSpace(name))"), index=500)
+    assert "packp.NewUpdateRequests" in text and "TrimSpace" not in text
 
 
 def test_no_file_is_listed_twice():

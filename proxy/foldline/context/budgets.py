@@ -107,6 +107,11 @@ class TokenBudget:
         size = int(self.budget(name) * (1 if has_tools or not self._is_unset(name) else _WITHOUT_RECALL))
         return 0 if name == "in_hand" and size < _LEAST_IN_HAND else size
 
+    def for_files(self, reliance: float, *, has_tools: bool) -> int:
+        """The most for what is in hand. Unless policy sets it, it follows how much the agent edits from memory."""
+        size = self.for_memory("in_hand", has_tools=has_tools)
+        return int(size * reliance) if self._is_unset("in_hand") else size
+
     def parts(self, needs: Needs) -> Allowances:
         """Nothing that the user typed or attached is cut for price's sake."""
         shares = self._shares(needs)
@@ -137,7 +142,9 @@ class TokenBudget:
             return Allowances(typed, *fixed, min(needs.answers, max(room - typed, 0)), 0, 0, index // 4).squeezed(most)
         flexible = min(needs.answers, answers), min(needs.in_hand, in_hand), baseline, index
         scale = min(max((most - typed - sum(fixed)) / max(sum(flexible), 1), 0.5), 1)
-        return Allowances(typed, *fixed, *(int(size * scale) for size in flexible)).squeezed(most)
+        shares = Allowances(typed, *fixed, *(int(size * scale) for size in flexible)).squeezed(most)
+        # What is in hand goes past its usual budget only into room that no other part wants.
+        return replace(shares, in_hand=shares.in_hand + max(min(needs.in_hand - in_hand, most - shares.total), 0))
 
     def _is_unset(self, name: str) -> bool:
         return name not in self.budgets.model_fields_set

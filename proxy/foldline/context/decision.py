@@ -12,7 +12,7 @@ from foldline.formats.items import Kind
 from foldline.policy import Settings
 
 _USUAL_THRESHOLD = 0.85
-_PREPARE_AT = 0.75 / _USUAL_THRESHOLD  # of the threshold
+_PREPARE_AT = 0.77 / _USUAL_THRESHOLD  # of the threshold
 _MOST_KEPT = 0.7  # of the threshold for a price step: with more that must stay, compacting gains too little
 _UNKNOWN_LIMIT = 128_000  # sizes the budgets where the model's limit is unknown
 

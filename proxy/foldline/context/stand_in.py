@@ -77,23 +77,24 @@ class StandIn:
         most = MemoryBudgets(in_hand=in_hand * (given.index and notes.steps > 0), names=index)
         settled = history[: max(steps.settled(history), folded.position)]
         self.memory = MemoryWriter(folded.memory.state, settled, folded.position, given.redact, most)
-        self.wanted = given.space.parts(self._needs())
+        self.wanted = given.space.parts(self._needs(has_files=most.in_hand > 0))
         if not given.index:
             self.wanted = replace(self.wanted, answers=0, index=0)
         if not notes.steps:
             self.wanted = replace(self.wanted, baseline=0, index=0)
         self.overhead = checkpoint_message.OVERHEAD + total_tokens(notes.opaque) if folded.position else 0
 
-    def _needs(self) -> Needs:
+    def _needs(self, *, has_files: bool) -> Needs:
         settings, notes = self.given.settings, self.folded.notes
         budget_is_set = "user_messages" in settings.budgets.model_fields_set
         plan, _ = documents.render(self.folded.memory.state, self.given.space.usable, "")
+        in_hand = self.given.space.for_files(self.memory.reliance, has_tools=self.given.has_tools) * has_files
         return replace(
             _needs_of(replace(self.messages, dialogue=self.dialogue, injected=self.injected), self.given),
             pinned=sum(tokens.count(line) + 1 for line in notes.pinned),
             summary=tokens.count(notes.summary),
             plan=tokens.count(plan) + _PLAN_SLACK * bool(plan),
-            in_hand=self.memory.in_hand_tokens(),
+            in_hand=self.memory.in_hand_tokens(in_hand),
             user_budget=_RETAINED_WITH_OPAQUE if notes.opaque and not budget_is_set else None,
         )
 

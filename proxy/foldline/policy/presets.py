@@ -11,7 +11,7 @@ PRESETS: dict[str, dict[str, object]] = {
             "in_hand": 4_100,
             "recent_steps": 4_000,
             "baseline": 800,
-            "index": 1_400,
+            "index": 1_200,
         },
     },
     "codex": {

@@ -68,6 +68,9 @@ _CHANGES_TREE = re.compile(
     r"\bgit (?:-C \S+ )?(?:checkout(?! -[bB] )|switch(?! -[cC] )|restore(?! --staged)|reset --hard|stash(?! list| show)"
     r"|pull|merge(?!-)|rebase|revert|cherry-pick|apply|am )|\bpatch -p"
 )
+_RESTORES = re.compile(r"\bgit (checkout|restore) ([\w ./@~^-]{1,1000}+)(?=[;&|\n]|\Z)")
+_PATHS_UPDATED = re.compile(r"^Updated \d+ paths? from ", re.M)
+_COMMENT = re.compile(r"^[ \t]*#.*", re.M)
 _QUOTED = re.compile(r"""'[^']{0,4000}'|"[^"]{0,4000}\"""")
 _REMOVES_FOLDERS = re.compile(r"\brm -[a-qs-z]{0,4}r\w{0,4} ([^;&|\n]{1,1000})")
 _MANY_FILES = re.compile(r"[*$]|xargs|-exec")
@@ -171,8 +174,12 @@ def _of_patch(patch: str, folder: str) -> Iterator[Event]:
 def _of_command(exchange: Exchange, command: str) -> list[Event]:
     intent = exchange.intent
     events: list[Event] = [Unknown(path) for path, effect in intent.files.items() if effect != "read"]
-    bare = _QUOTED.sub("''", shell.without_heredocs(command))
+    bare = _QUOTED.sub("''", _COMMENT.sub("", shell.without_heredocs(command)))
     folder = intent.folder or exchange.folder
+    for match in _RESTORES.finditer(bare):
+        if restored := _restored(match[1], match[2].split(), exchange.outcome.text):
+            events += [Unknown(shell.resolve(folder, word)) for word in restored]
+            bare = bare.replace(match[0], "", 1)
     for removed in _REMOVES_FOLDERS.findall(bare):
         events += [Unknown(shell.resolve(folder, word)) for word in removed.split()]
     if _CHANGES_TREE.search(bare) or (_EDITS_IN_PLACE.search(bare) and _MANY_FILES.search(bare)):
@@ -188,6 +195,15 @@ def _of_command(exchange: Exchange, command: str) -> list[Event]:
         path = shell.resolve(folder, _unquoted(name))
         return [*events, Seen(path, saved[5].split("\n"), 1, whole=True, written=True)] if is_literal else events
     return events or _printed(command.strip(), folder, exchange.outcome.text)
+
+
+def _restored(verb: str, words: list[str], output: str) -> list[str]:
+    """The paths that git put back. Empty if it may have switched branches, or restored the whole tree."""
+    if "--" in words:
+        words = words[words.index("--") + 1 :]
+    elif verb == "checkout" and (not _PATHS_UPDATED.search(output) or len(words) > 1):
+        return []
+    return words if all(word[0].isalnum() for word in words) else []
 
 
 def _printed(command: str, folder: str, output: str) -> list[Event]:

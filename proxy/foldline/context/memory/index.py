@@ -32,7 +32,7 @@ def render(known: names.Names, budget: int, visible: str, listed: Set[str]) -> s
 
 def _choose(known: names.Names, budget: int, visible: str, listed: Set[str]) -> list[str]:
     """Best first, by worth for their tokens. A name that is part of one already shown needs no entry."""
-    shown = {part for name in names.find(visible) for part in _parts(name)}
+    shown = {part for name in known.find(visible) for part in _parts(name)}
     ranks = {name: rank for name, rank in known.ranks().items() if name not in shown}
     best = heapq.nlargest(max(budget, 0), ranks, key=ranks.__getitem__)  # each costs a token or more
     places = {

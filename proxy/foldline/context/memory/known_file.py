@@ -19,6 +19,14 @@ class Piece:
     lines: list[str]
     start: int | None = None
     near: int | None = None  # where it started before edits that couldn't be placed
+    keys: list[str] = field(default_factory=list)  # of the lines
+
+    def __post_init__(self) -> None:
+        self.keys = self.keys or list(map(key, self.lines))
+
+    def rewrite(self, lines: list[str]) -> None:
+        known = dict(zip(self.lines, self.keys, strict=True))
+        self.lines, self.keys = lines, [known.get(line) or key(line) for line in lines]
 
     @property
     def text(self) -> str:
@@ -38,25 +46,30 @@ class KnownFile:
 
     pieces: list[Piece] = field(default_factory=list)
 
-    def see(self, seen: Seen) -> None:
+    def see(self, seen: Seen) -> list[str]:
+        """Returns the keys of its lines."""
         if not seen.lines:
-            return
+            return []
         new = Piece(list(seen.lines), seen.start)
-        others = []
+        keys, others = new.keys, []
         for old in [] if seen.whole else self.pieces:
             if (offset := _offset(old, new)) is None:
                 others.append(old)
             elif _agrees(old, new, offset):
-                start = None if new.start is None else new.start + min(offset, 0)
-                new.lines = old.lines[: max(-offset, 0)] + new.lines + old.lines[len(new.lines) - offset :]
-                new.start = start
+                before, after = slice(max(-offset, 0)), slice(len(new.lines) - offset, None)
+                new = Piece(
+                    old.lines[before] + new.lines + old.lines[after],
+                    None if new.start is None else new.start + min(offset, 0),
+                    keys=old.keys[before] + new.keys + old.keys[after],
+                )
         self.pieces = [*others, new]
+        return keys
 
     def replace(self, edit: Replaced) -> None:
         places = [] if edit.by_lines or not edit.old else self._holding(edit.old)
         if edit.everywhere and edit.old and (places or "\n" not in edit.old):
             for piece in self.pieces:
-                piece.lines = piece.replaced(edit)
+                piece.rewrite(piece.replaced(edit))
             if "\n" in edit.old + edit.new:
                 self._forget_numbers()
         elif len(places) == 1:
@@ -83,7 +96,7 @@ class KnownFile:
         old = list(map(key, edit.old.split("\n")))
         found = []
         for piece in self.pieces if any(old) else []:
-            keys = list(map(key, piece.lines))
+            keys = piece.keys
             found += [(piece, at) for at, line in enumerate(keys) if line == old[0] and keys[at : at + len(old)] == old]
         if len(found) == 1:
             [(piece, at)] = found
@@ -91,7 +104,8 @@ class KnownFile:
         return len(found) == 1
 
     def _rewrite(self, piece: Piece, lines: list[str]) -> None:
-        growth, piece.lines = len(lines) - len(piece.lines), lines
+        growth = len(lines) - len(piece.lines)
+        piece.rewrite(lines)
         for other in self.pieces:
             if growth and other is not piece and other.start is not None:
                 if piece.start is None:
@@ -113,7 +127,7 @@ class KnownFile:
 
         pieces = []
         for piece in self.pieces:
-            keys = list(map(key, piece.lines))
+            keys = piece.keys
             gone = [at for at, line in enumerate(keys) if is_gone(line)]
             for after, before in zip([-1, *gone], [*gone, len(keys)], strict=True):
                 first, end = after + 1, before
@@ -122,9 +136,8 @@ class KnownFile:
                 while first < end and (keys[end - 1] in removed or not keys[end - 1]):
                     end -= 1
                 if any(map(is_telling, keys[first:end])):
-                    pieces.append(
-                        Piece(piece.lines[first:end], *(at and at + first for at in (piece.start, piece.near)))
-                    )
+                    start, near = (at and at + first for at in (piece.start, piece.near))
+                    pieces.append(Piece(piece.lines[first:end], start, near, keys[first:end]))
         self.pieces = [*pieces, Piece(new)] if edit.new.strip() else pieces
         if len(old) != len(new):
             self._forget_numbers()
@@ -151,8 +164,11 @@ def _offset(old: Piece, new: Piece) -> int | None:
             by_number = None
         elif -len(old.lines) < by_number < len(new.lines) and _agrees(old, new, by_number):
             return by_number
-    places = {line: at for at, line in enumerate(map(key, new.lines)) if is_telling(line)}
-    telling = [(at, line) for at, line in enumerate(map(key, old.lines)) if is_telling(line)]
+    common = set(filter(is_telling, set(old.keys).intersection(new.keys)))
+    if not common:
+        return by_number
+    places = {line: at for at, line in enumerate(new.keys) if line in common}
+    telling = [(at, line) for at, line in enumerate(old.keys) if len(line) >= _TELLING]
     votes = Counter(places[line] - at for at, line in telling if line in places)
     for offset, count in votes.most_common(1):
         overlap = sum(0 <= at + offset < len(new.lines) for at, _ in telling)
@@ -162,5 +178,5 @@ def _offset(old: Piece, new: Piece) -> int | None:
 
 
 def _agrees(old: Piece, new: Piece, offset: int) -> bool:
-    pairs = zip(old.lines[max(-offset, 0) :], new.lines[max(offset, 0) :], strict=False)
-    return all(one == other or key(one) == key(other) for one, other in pairs)
+    pairs = zip(old.keys[max(-offset, 0) :], new.keys[max(offset, 0) :], strict=False)
+    return all(one == other for one, other in pairs)

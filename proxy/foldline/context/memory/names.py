@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ _TOKEN = re.compile(
 _SPECIFIC = re.compile(
     r"[^\W\d][./_-]\w|\w[./_][^\W\d]|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[^\W\d]\d|\d[^\W\d]|^\d{6,}$|\d{3}-\d{3}"
 )
-_NOISE = re.compile(r"[\d.]+[a-zµ]{1,2}|\d+-\d+-\d+T.*|\d+(?:,\d*)?p")
+_NOISE = re.compile(r"[\d.]+(?:[a-zµ]{1,2}|Z)|\d+-\d+-\d+T.*|\d+(?:,\d*)?p|\d{1,3}(?:_\d{3})+")
 _MAY_BE_PROSE = re.compile(r"[A-Za-z][a-z]*(?:[-/][A-Za-z][a-z]*)+|[A-Z]+-[a-z-]+")  # and/or, one-shot
 _STRAY_START = re.compile(r"^(?:-(?!-[a-z])|\.+(?=[A-Z])|(?:\.{3})+|//)+")
 _DIFF_SIDES = re.compile(r"--- a/|\+\+\+ b/|diff --git a/(?:\S{1,200} b/)?|index \w{7,40}\.\.\w{7,40}(?: \d{6})?")
@@ -77,14 +78,18 @@ class Name(NamedTuple):
 _UNSEEN = Name(weight=0.0, last=0, used=False, home="", defined=False, certain=False)
 
 
-def find(text: str) -> Iterator[str]:
-    for token in dict.fromkeys(_TOKEN.findall(_DIFF_SIDES.sub(" ", text))):
-        if len(token) < _SHORTEST or (token.isalpha() and token.islower() and token.isascii()):
-            continue
-        for candidate in _from_unspaced(token) if _HAS_UNSPACED.search(token) and ":" not in token else [token]:
-            name = _STRAY_START.sub("", candidate.rstrip(".,:;!?*-/"))
-            if _SHORTEST <= len(name) <= _LONGEST and _is_specific(name):
-                yield name
+def _names_in(token: str) -> list[str]:
+    if len(token) < _SHORTEST or (token.isalpha() and token.islower() and token.isascii()):
+        return []
+    is_glued = not token.isascii() and _HAS_UNSPACED.search(token) and ":" not in token
+    found = (
+        _STRAY_START.sub("", each.rstrip(".,:;!?*-/")) for each in (_from_unspaced(token) if is_glued else [token])
+    )
+    return [name for name in found if _SHORTEST <= len(name) <= _LONGEST and _is_specific(name)]
+
+
+def find(text: str, names_in: Callable[[str], list[str]] = _names_in) -> Iterator[str]:
+    return chain.from_iterable(map(names_in, dict.fromkeys(_TOKEN.findall(_DIFF_SIDES.sub(" ", text)))))
 
 
 class Names:
@@ -94,6 +99,7 @@ class Names:
         self.folder, self.clock = recent.folder, 0
         self.scores: dict[str, Name] = {}
         self._fields: set[str] = set()  # that were seen being declared
+        self._names_in = cache(_names_in)  # most words recur; the cache ends with this history
         newest = []
         for entry in recent:
             newest.append(entry)
@@ -108,8 +114,11 @@ class Names:
                 self._note_call(entry.call, entry.intent)
                 self._note_result(entry.outcome, entry.intent)
 
+    def find(self, text: str) -> Iterator[str]:
+        return find(text, self._names_in)
+
     def ranks(self) -> dict[str, float]:
-        """What each is worth. A dotted name of a library's, such as `buf.Reset`, is worth nothing."""
+        """What each is worth. A dotted name that anyone could guess, such as `buf.Reset`, is worth nothing."""
         ranks = {}
         for name, entry in self.scores.items():
             if share := self._share(name, entry):
@@ -121,10 +130,11 @@ class Names:
             return 0
         if _MEMBER.fullmatch(name) and not _FILE_NAME.fullmatch(name) and not entry.certain:
             member = name.rpartition(".")[2]
-            is_own = member in self._fields or (member in self.scores and _is_specific(member))
+            is_own = member in self._fields or self.scores.get(member, _UNSEEN).defined
+            is_rare = _is_specific(member) and (entry.used or member in self.scores)
             receiver = name.lstrip(".").partition(".")[0]
             is_telling = receiver not in _STANDARD_MODULES and (entry.used or len(receiver) > _LOCAL_NAME)
-            return float(is_own and is_telling)
+            return float(is_telling and (is_own or is_rare))
         if entry.defined or entry.certain:
             return _OWN
         return 1 if entry.used or not name.isidentifier() else _FOREIGN
@@ -136,7 +146,7 @@ class Names:
         short = [value for _, value in values if len(value) <= _LONGEST]
         whole = [value for value in short if intent.files and resolve(self.folder, value) in intent.files]
         if intent.purpose in ("run", "search"):
-            whole += find(text[:_LONGEST].partition("\n")[0])
+            whole += self.find(text[:_LONGEST].partition("\n")[0])
         preamble, *sections = PATCHED_FILE.split(ends(text, _SCANNED))
         self._note(preamble, _WRITTEN, _home(intent), [*_ids(values), *(one_line(path, _LONGEST) for path in whole)])
         for path, section in zip(sections[1::3], sections[2::3], strict=True):
@@ -152,11 +162,11 @@ class Names:
         defined = {match[1]: self._file_of(text, match.start()) or home for match in _DEFINITION.finditer(text)}
         self._fields.update(_FIELD.findall(text) if home else ())
         sure = dict.fromkeys(islice(certain, _MOST_PER_TEXT))
-        found = dict.fromkeys(islice(chain(sure, defined, find(text)), _MOST_PER_TEXT))
+        found = dict.fromkeys(islice(chain(sure, defined, self.find(text)), _MOST_PER_TEXT))
         members = (name.rpartition(".")[2] for name in found if "." in name and _MEMBER.fullmatch(name))
         for name in found | dict.fromkeys(member for member in members if _is_own_member(member, self.scores)):
             gain = max(weight, _DEFINED) if name in defined else weight
-            if name not in sure and _MAY_BE_PROSE.fullmatch(name):
+            if name not in sure and ("-" in name or "/" in name) and _MAY_BE_PROSE.fullmatch(name):
                 gain = _DOUBTFUL
             old = self.scores.get(name, _UNSEEN)
             faded = old.weight * 0.5 ** ((self.clock - old.last) / _HALF_LIFE)

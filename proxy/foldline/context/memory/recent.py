@@ -35,6 +35,7 @@ class Message:
 
     position: int
     text: str
+    is_users: bool
 
 
 class Recent:
@@ -76,7 +77,7 @@ class Recent:
                 self._exchange(at, Call(call.name, arguments_of(call.arguments, redact)), result)
                 for call, result in pairs
             ]
-        return [Message(at, text)]
+        return [Message(at, text, item.kind is Kind.USER)]
 
     def _call_of(self, at: int) -> Item | None:
         earlier = map(self._at, reversed(range(max(at - _FURTHEST_CALL, 0), at)))

@@ -59,9 +59,14 @@ class MemoryWriter:
     def _names(self) -> Names:
         return Names(self._recent, max(self._most.names * _CHARACTERS_A_TOKEN, _LEAST_CHARACTERS))
 
-    def in_hand_tokens(self) -> int:
-        """How much of their largest budget the files and records can use."""
-        whole = self._in_hand(self._most.in_hand)
+    @property
+    def reliance(self) -> float:
+        """How much this agent needs its files in hand, where 1 is usual."""
+        return self._files.reliance if self._most.in_hand else 1
+
+    def in_hand_tokens(self, budget: int) -> int:
+        """How much of `budget` the files and records can use."""
+        whole = self._in_hand(budget)
         size = tokens.count(whole.files) + tokens.count(whole.records)
         self._rendered[size] = whole
         return size
