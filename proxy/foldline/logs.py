@@ -1,7 +1,7 @@
 """Logs on standard error: readable on a terminal, JSON otherwise. They hold counts and reasons, never content."""
 
 import logging
-import secrets
+import random
 import sys
 import traceback
 from contextlib import suppress
@@ -20,7 +20,7 @@ _request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 def begin_request() -> str:
     """Gives an id to the request that this task serves. Every line that it logs from now on carries it."""
-    _request_id.set(request_id := secrets.token_hex(8))
+    _request_id.set(request_id := random.randbytes(8).hex())
     return request_id
 
 

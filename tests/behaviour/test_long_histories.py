@@ -98,7 +98,7 @@ async def test_forcing_it_again_and_again_buys_one_call_each(start, upstream, ag
 @pytest.mark.parametrize("transport", WHOLE)
 @pytest.mark.parametrize("producer", ["baseline", "summary"])
 async def test_a_history_whose_size_is_sampled_fits_at_once(start, upstream, monkeypatch, transport, producer):
-    monkeypatch.setattr("foldline.context.sampling._COUNTED_BYTES", 1_000)
+    monkeypatch.setattr("foldline.context.sampling.COUNTED_BYTES", 1_000)
     monkeypatch.setattr("foldline.context.sampling._SAMPLES", 16)
     running, client = await start(transport, policy=policy(f'producer = "{producer}"'))
     await client.send(*history(60))

@@ -126,16 +126,13 @@ def _is_small(value: object) -> bool:
     for each in found:
         if isinstance(each, str):
             room -= len(each)
-        elif isinstance(each, dict):
-            room -= len(each) * _VALUE_BYTES
-            found += each
-            found += each.values()
-        elif isinstance(each, (list, tuple)):
-            room -= len(each) * _VALUE_BYTES
-            found += each
-        if room < 0:
-            return False
-    return True
+        elif isinstance(each, (dict, list, tuple)):
+            if (room := room - len(each) * _VALUE_BYTES) < 0:
+                return False
+            if isinstance(each, dict):
+                room -= sum(map(len, each))
+            found += each.values() if isinstance(each, dict) else each
+    return room >= 0
 
 
 def _write(value: Any, write: Callable[[bytes], object], sort: bool, depth: int = 0) -> None:

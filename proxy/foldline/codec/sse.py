@@ -1,6 +1,7 @@
 """Server-sent events as bytes. A *frame* is one event with the blank line that ends it."""
 
 import re
+from collections.abc import Iterable
 
 from foldline.codec import jsonio
 from foldline.codec.jsonio import Json
@@ -51,13 +52,30 @@ def frame_end(data: bytes, start: int) -> int:
     return match.end() if match else len(data)
 
 
-def next_marked(frames: bytes, at: int, marks: dict[bytes, int]) -> int:
-    """Where the next frame with a mark starts. `marks` remembers each search, so that no byte is read twice."""
-    for mark, found in marks.items():
-        if found < at:
-            marks[mark] = found if (found := frames.find(mark, at)) >= 0 else len(frames)
-    nearest = min(marks.values())
-    return nearest if nearest == len(frames) else max(frame_start(frames, nearest, at), at)
+class Scanner:
+    """Goes through a run of whole frames. It can pass over those that hold none of `marks` without reading them."""
+
+    def __init__(self, frames: bytes, marks: Iterable[bytes]) -> None:
+        self._frames, self._at = frames, 0
+        self._found = dict.fromkeys(marks, -1)  # where each is next, so that no byte is searched twice
+
+    def unmarked(self) -> bytes:
+        """The frames up to the next that has a mark."""
+        frames, at, found = self._frames, self._at, self._found
+        for mark, place in found.items():
+            if place < at:
+                found[mark] = place if (place := frames.find(mark, at)) >= 0 else len(frames)
+        nearest = min(found.values())
+        self._at = nearest if nearest == len(frames) else max(frame_start(frames, nearest, at), at)
+        return frames[at : self._at]
+
+    def frame(self) -> bytes:
+        """The next one. Empty at the end."""
+        start, self._at = self._at, frame_end(self._frames, self._at)
+        return self._frames[start : self._at]
+
+    def rest(self) -> bytes:
+        return self._frames[self._at :]
 
 
 def split(data: bytes) -> list[bytes]:

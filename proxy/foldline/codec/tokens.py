@@ -24,7 +24,9 @@ _loading = threading.Lock()
 def _load() -> tiktoken.Encoding:
     with resources.files(__package__).joinpath("vocabulary/o200k_base.tiktoken").open("rb") as lines:
         ranks = {binascii.a2b_base64(line[: line.index(b" ")]): rank for rank, line in enumerate(lines)}
-    return tiktoken.Encoding("o200k_base", pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={})
+    loaded = tiktoken.Encoding("o200k_base", pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={})
+    ranks.clear()  # tiktoken has made its own tables, and would keep these 23 MB only to be pickled
+    return loaded
 
 
 def encoding() -> tiktoken.Encoding:
@@ -34,6 +36,8 @@ def encoding() -> tiktoken.Encoding:
 
 def count(text: str) -> int:
     encode = encoding().encode_ordinary
+    if len(text) <= _SLICE:
+        return len(encode(text))
     return sum(len(encode(text[at : at + _SLICE])) for at in range(0, len(text), _SLICE))
 
 

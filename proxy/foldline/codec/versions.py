@@ -3,15 +3,17 @@
 from foldline.codec import jsonio
 from foldline.codec.jsonio import Json
 
-
-def dump(fields: Json, version: int = 1) -> bytes:
-    return jsonio.dumps({"version": version, **fields})
+_VERSION = 1
 
 
-def load(data: bytes, types: dict[str, type], version: int = 1) -> Json:
+def dump(fields: Json) -> bytes:
+    return jsonio.dumps({"version": _VERSION, **fields})
+
+
+def load(data: bytes, types: dict[str, type]) -> Json:
     """The fields named in `types`. Raises ValueError for another version or shape. Store format 1 wrote no version."""
     fields = jsonio.load_object(data)
-    if fields.get("version", 1) != version:
+    if fields.get("version", 1) != _VERSION:
         raise ValueError("a stored structure has an unknown version")
     if not all(isinstance(fields.get(name), kind) for name, kind in types.items()):
         raise ValueError("a stored structure has an unknown shape")

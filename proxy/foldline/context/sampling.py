@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from foldline.formats.items import Item, Kind, total_tokens
 
-_COUNTED_BYTES = 1 << 20  # up to this, everything is counted
+COUNTED_BYTES = 1 << 20  # up to this, everything is counted
 _SAMPLES = 64  # at least; at most twice as many
 _SAMPLED_KINDS = (Kind.CALL, Kind.RESULT)  # a compaction counts the messages anyway
 
@@ -17,7 +17,7 @@ _SAMPLED_KINDS = (Kind.CALL, Kind.RESULT)  # a compaction counts the messages an
 def likely_tokens(items: Sequence[Item], count: Callable[[Sequence[Item]], int] = total_tokens) -> int:
     """Counts the item at every so many bytes, and takes it to stand for those bytes."""
     sampled = [item for item in items if item.kind in _SAMPLED_KINDS and not item.referent]
-    if (size := sum([item.size for item in sampled])) <= _COUNTED_BYTES:
+    if (size := sum([item.size for item in sampled])) <= COUNTED_BYTES:
         return count(items)
     stride = 1 << (size // _SAMPLES).bit_length() - 1  # a power of two, so a growing history keeps its samples
     counted = [item for item in items if item.kind not in _SAMPLED_KINDS or item.referent]

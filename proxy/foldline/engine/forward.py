@@ -151,7 +151,8 @@ class Forwarding:
             self._unsent = reply.feed(framer.feed(chunk))
             if not reply.over:
                 await self._show(b"")
-        self._unsent += reply.feed(framer.rest(raw=reply.over))
+        if rest := framer.rest(raw=reply.over):
+            self._unsent += reply.feed(rest)
 
     async def _retries(self, outcome: Outcome) -> bool:
         self._resends += 1

@@ -63,7 +63,7 @@ class Resolver:
     async def _resolve(self, incoming: Incoming, request_id: str) -> tuple[Request, HistorySource]:
         caller, in_force, generation = incoming.caller, self._policies.current, self._store.generation
         identity = self.identify(caller)
-        account = identity.account
+        account, seen = identity.account, caller.seen
         body, extends = await self._read(incoming, History(account, incoming.format))
         if not (extends and extends.envelope is body.envelope) and body.envelope.uncounted_bytes > _HEAVY_BYTES:
             await asyncio.to_thread(lambda: body.envelope.tokens)  # the count is kept, for all that asks on the loop
@@ -83,9 +83,8 @@ class Resolver:
             before = self._limits.for_input((tenant, earlier), stated, cap)
             if before is None or before > (self._limits.for_input((tenant, model), windows, cap) or 0):
                 larger_model = earlier
-        own_limit = clients.own_limit(caller.seen, model) or claude_code.own_limit(caller.seen, model)
         is_chosen = bool(self._windows.chosen(in_force, model))
-        known_limit = None if is_chosen else own_limit
+        known_limit = None if is_chosen else clients.own_limit(seen, model) or claude_code.own_limit(seen, model)
         avoids_step = resolved.settings.avoid_price_step and not is_chosen
         request = Request(
             id=request_id,

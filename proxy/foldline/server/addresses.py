@@ -1,7 +1,8 @@
 """Read a request's path: the upstream that it addresses, the endpoint there, and the wire format that this speaks."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -22,7 +23,7 @@ class Address(NamedTuple):
 
     upstream: Upstream
     path: str  # under the upstream's base, as the client spelled it
-    parts: list[str]  # of the path, as the upstream will read it, so that no spelling slips past policy
+    parts: Sequence[str]  # of the path, as the upstream will read it, so that no spelling slips past policy
     endpoint: str  # those parts joined, in lower case
 
     @property
@@ -33,13 +34,7 @@ class Address(NamedTuple):
 
 
 def address_of(raw_path: str, headers: Mapping[str, str], router: Router) -> Address:
-    if not (base := _BASE.match(raw_path)):
-        raise _not_served()
-    path = raw_path[base.end() :]
-    parts = [part for part in _SEPARATORS.split(unquote(path)) if part not in ("", ".")]
-    if ".." in parts:
-        raise ApiError(400, "invalid_path", "A path may not hold '..'.")
-    endpoint = "/".join(parts).lower()
+    base, path, parts, endpoint = _read_path(raw_path)
     upstream = router.anthropic if speaks_anthropic(endpoint, headers) else router.default
     azure_root = upstream.base.raw_path.rstrip("/").removesuffix("/v1")
     if base["name"] and (named := router.named(base["name"])):
@@ -50,6 +45,17 @@ def address_of(raw_path: str, headers: Mapping[str, str], router: Router) -> Add
     elif base["name"] or base["azure"]:
         raise _not_served()
     return Address(upstream, path, parts, endpoint)
+
+
+@lru_cache(64)
+def _read_path(raw_path: str) -> tuple[re.Match[str], str, Sequence[str], str]:
+    if not (base := _BASE.match(raw_path)):
+        raise _not_served()
+    path = raw_path[base.end() :]
+    parts = tuple(part for part in _SEPARATORS.split(unquote(path)) if part not in ("", "."))
+    if ".." in parts:
+        raise ApiError(400, "invalid_path", "A path may not hold '..'.")
+    return base, path, parts, "/".join(parts).lower()
 
 
 def speaks_anthropic(path: str, headers: Mapping[str, str]) -> bool:

@@ -31,8 +31,12 @@ async def read(request: web.Request) -> tuple[bytes, bytes]:
 async def _receive(request: web.Request) -> bytes:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise _too_large()
+    chunk = await request.content.readany()
+    if request.content.at_eof():
+        return chunk
     # Each chunk is copied while the next is on its way, and the result is not copied again.
     with io.BytesIO() as body:  # closed, so that a refusal's traceback doesn't hold it
+        body.write(chunk)
         while chunk := await request.content.readany():
             body.write(chunk)
             if body.tell() > MAX_BODY_BYTES:

@@ -1,7 +1,6 @@
 """The records of conversations, usage and compactions, with their logs and metrics."""
 
 import time
-from dataclasses import replace
 
 import structlog
 
@@ -26,21 +25,17 @@ def conversation(prompt: Prompt) -> Conversation:
     request, now = prompt.request, time.time()
     state, seen = request.conversation, request.caller.seen
     is_own = request.account == request.history.account
-    state.record = replace(
-        state.record,
-        account_name=request.resolved.account_name if is_own else state.record.account_name,
-        realm=request.identity.realm,
-        session=session_of(request.account, request.envelope.end_user, seen),
-        label=request.redact(claude_code.label(seen, clients.label(seen)))[:200] or state.record.label,
-        client=request.redact(seen.get("user-agent", ""))[:200],
-        model=request.redact(request.model),
-        format=request.format.name,
-        head=state.head or state.record.head,
-        checkpoint=(prompt.would_be or prompt).view.checkpoint_id,
-        updated_at=now,
-        expires_at=now + request.settings.retention_days * 86_400,
-    )
-    return state.record
+    record = state.record = state.record.copy()  # the store may be writing the old one
+    record.account_name = request.resolved.account_name if is_own else record.account_name
+    record.realm = request.identity.realm
+    record.session = session_of(request.account, request.envelope.end_user, seen)
+    record.label = request.redact(claude_code.label(seen, clients.label(seen)))[:200] or record.label
+    record.client = request.redact(seen.get("user-agent", ""))[:200]
+    record.model, record.format = request.redact(request.model), request.format.name
+    record.head = state.head or record.head
+    record.checkpoint = (prompt.would_be or prompt).view.checkpoint_id
+    record.updated_at, record.expires_at = now, now + request.settings.retention_days * 86_400
+    return record
 
 
 def turn(prompt: Prompt, purpose: str, model: str, usage: Usage) -> Turn:

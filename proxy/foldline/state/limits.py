@@ -39,6 +39,7 @@ class Limits:
     def __init__(self) -> None:
         self._windows: TTLCache[Key, Window] = TTLCache(65_536, _LESSON_SECONDS)
         self._sizes: TTLCache[Key, Size] = TTLCache(65_536, _LESSON_SECONDS)
+        self._has_lessons = False  # most processes never have any, and a TTLCache is slow to ask at every step
         self._suspected: TTLCache[Key, bool] = TTLCache(65_536, 86_400)
         self._largest_accepted: LRUCache[Key, int] = LRUCache(65_536)
         self._ratios: LRUCache[Key, float] = LRUCache(65_536)
@@ -48,10 +49,11 @@ class Limits:
         return self._ratios.get(key) or token_ratio(key[1])
 
     def for_input(self, key: Key, stated: list[Window], output_cap: int) -> int | None:
-        return min((each.for_input(output_cap) for each in [*stated, self._windows.get(key)] if each), default=None)
+        learned = self._has_lessons and self._windows.get(key)
+        return min([each.for_input(output_cap) for each in [*stated, learned] if each], default=None)
 
     def size_limit(self, prompt: Prompt) -> Size:
-        learned = self._sizes.get(_key(prompt), NO_LIMIT)
+        learned = self._sizes.get(_key(prompt), NO_LIMIT) if self._has_lessons else NO_LIMIT
         return learned.lowered(prompt.ceiling.size) if prompt.ceiling else learned
 
     def pressure(self, prompt: Prompt) -> Pressure:
@@ -135,7 +137,7 @@ class Limits:
             self._ratios[key] = ratio
         if tokens > self._largest_accepted.get(key, 0):
             self._largest_accepted[key] = tokens
-        if (lesson := self._windows.get(key)) and tokens > lesson.tokens:
+        if self._has_lessons and (lesson := self._windows.get(key)) and tokens > lesson.tokens:
             self._windows[key] = Window(tokens)
 
     def _guess(self, key: Key, overflow: Overflow, stated: ReportedUsage, tokens: int, output_cap: int) -> int:
@@ -153,11 +155,13 @@ class Limits:
             self._suspected[key] = True  # a passing fault would look the same, so it has to happen twice
             return
         if any(ceiling.size):
+            self._has_lessons = True
             self._sizes[key] = self._sizes.get(key, NO_LIMIT).lowered(ceiling.size)
             log.warning("limit_learned", model=key[1], **self._sizes[key]._asdict())
         if ceiling.tokens:  # the cap may have been what overflowed, and it is this request's alone
             self._learn(key, Window(ceiling.tokens + output_cap, shared=bool(output_cap), proven=True))
 
     def _learn(self, key: Key, lesson: Window) -> None:
+        self._has_lessons = True
         self._windows[key] = min(lesson, self._windows.get(key, lesson), key=lambda window: window.tokens)
         log.warning("limit_learned", model=key[1], limit=self._windows[key].tokens)

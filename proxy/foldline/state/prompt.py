@@ -73,6 +73,7 @@ class Prompt:
         far = _FAR_PAST * min((window.tokens for window in self.request.windows), default=0)
         if (
             far
+            and self.view.history.weight > sampling.COUNTED_BYTES
             and self.request.can_compact
             and uncounted_bytes(items) > _QUICKLY_COUNTED
             and (likely := sampling.likely_tokens(items, self._count)) > far

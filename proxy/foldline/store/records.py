@@ -6,6 +6,7 @@ Money is in billionths of a US dollar, so that sums are exact.
 """
 
 from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 DOLLAR = 10**9
@@ -82,6 +83,13 @@ class Conversation(Totals):
     archives: str = ""  # the segments at which their histories end, parted by spaces
     compacted_at: int = 0  # the size of the last one
     client_limit: int = 0  # the size at which the client compacts; 0 where unknown, -1 if it counts for itself
+
+    def copy(self) -> "Conversation":
+        """Without its totals, which only the store adds up. Every step makes one, and `replace` is slow."""
+        return Conversation(*_own_fields(self))
+
+
+_own_fields = attrgetter(*(field.name for field in fields(Conversation) if not field.kw_only))
 
 
 @dataclass(slots=True)

@@ -50,14 +50,14 @@ class MessagesReply:
 
     def feed(self, frames: bytes) -> bytes:
         self.outcome.frames.append(frames)
-        shown, at = [], 0
-        marks = dict.fromkeys(_MARKS, -1)
-        while at < len(frames) and not self.over:
+        shown, scanner = [], sse.Scanner(frames, _MARKS)
+        while not self.over:
             if self.has_output and not (self._hidden_indexes or self._earlier or self._ending):
-                shown.append(frames[at : (at := sse.next_marked(frames, at, marks))])
-            if at < len(frames):
-                shown.append(self._take(frames[at : (at := sse.frame_end(frames, at))]))
-        self._trailer += frames[at:]
+                shown.append(scanner.unmarked())
+            if not (frame := scanner.frame()):
+                break
+            shown.append(self._take(frame))
+        self._trailer += scanner.rest()
         return b"".join(shown)
 
     def take_body(self, status: int, body: bytes) -> None:

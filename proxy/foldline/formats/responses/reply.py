@@ -69,17 +69,15 @@ class ResponsesReply:
 
     def feed(self, frames: bytes) -> bytes:
         """Takes whole frames, and gives what the client may see now."""
-        shown, at = [], 0
-        marks = dict.fromkeys(_MARKS, -1)
-        while at < len(frames) and not self.over:
-            if self.has_output and not self._renumbers:
-                start = sse.next_marked(frames, at, marks)
-                shown.append(frames[at:start])
-                self._skipped = shown[-1] or self._skipped
-                at = start
-            if at < len(frames):
-                shown.append(self._take(frames[at : (at := sse.frame_end(frames, at))]))
-        self._trailer += frames[at:]
+        shown, scanner = [], sse.Scanner(frames, _MARKS)
+        while not self.over:
+            if self.has_output and not self._renumbers and (unread := scanner.unmarked()):
+                shown.append(unread)
+                self._skipped = unread
+            if not (frame := scanner.frame()):
+                break
+            shown.append(self._take(frame))
+        self._trailer += scanner.rest()
         return b"".join(shown)
 
     def take_body(self, status: int, body: bytes) -> None:
