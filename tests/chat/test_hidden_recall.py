@@ -1,5 +1,8 @@
 """The client sees one message, and the model gets its own messages back, reasoning and signatures included."""
 
+import base64
+import re
+
 import pytest
 
 from tests.behaviour.helpers import IN_ORDER, RECALL, policy, recall_call, recalled, until_compacted
@@ -56,6 +59,34 @@ async def test_the_original_messages_come_back(start, proxy, upstream, transport
     client.url = (await proxy(ROOMY, IN_ORDER)).url
     await client.step(10)
     assert upstream.turns[-1].body["messages"][: len(sent)] == sent
+    assert not upstream.refusals
+
+
+@pytest.mark.parametrize("transport", ["chat", "chat_strict"])
+@pytest.mark.parametrize("dialect", [None, "deepseek", "gemini"])
+@pytest.mark.parametrize("beside_a_tool", [False, True])
+async def test_recall_brings_back_an_attachment(start, proxy, upstream, transport, dialect, beside_a_tool):
+    small = policy("budgets.user_messages = 500")
+    client = await start(transport, dialect, window=ROOMY, policy=small)
+    data = base64.b64encode(b"%PDF-1.4 " + b"<< /Type /Page >> " * 3).decode()
+    spec = {"type": "input_file", "filename": "spec.pdf", "file_data": f"data:application/pdf;base64,{data}"}
+    await client.send({"role": "user", "content": [{"type": "input_text", "text": "Build this."}, spec]})
+    await folded(client)
+    assert data.encode() not in upstream.turns[-1].raw
+    [handle] = re.findall(r"h:[0-9a-f]+", str(upstream.turns[-1].body["messages"]))
+
+    upstream.queue(*([[recall_call(handle), shell()]] if beside_a_tool else [[recall_call(handle)], [shell()]]))
+    await client.step(10)
+    await client.step(10)
+    sent = upstream.turns[-1].body["messages"]
+    [at] = [at for at, each in enumerate(sent) if data in str(each)]
+    assert [each["role"] for each in sent[at - 2 : at + 1]] == ["tool", "assistant", "user"]
+    assert b"foldline_attached" not in upstream.turns[-1].raw
+
+    client.url = (await proxy(ROOMY, small)).url
+    await client.step(10)
+    assert upstream.turns[-1].body["messages"][: len(sent)] == sent
+    await client.step(10, headers=NOW)
     assert not upstream.refusals
 
 

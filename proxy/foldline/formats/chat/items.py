@@ -17,6 +17,8 @@ from foldline.formats.items import Item, Kind, Media, Source, part_text
 BETWEEN_TEXTS = "\n\n"
 REASONING_TEXTS = ("reasoning_content", "reasoning")
 REASONING_FIELD = b'"reasoning_content"'
+AFTER_RESULTS = "I have the results."
+ATTACHED = "foldline_attached"  # the first field of a result that holds images or files; see `attached`
 
 _ROLES = {
     "user": Kind.USER,
@@ -98,6 +100,10 @@ class ChatItem(Item):
 
     def answered(self, text: str) -> Item:
         return ChatItem.of({"role": "tool", "tool_call_id": self.call_id, "content": text})
+
+    def attaching(self, parts: list[Json]) -> Item:
+        content = [self._text_part(self.text), *map(_without_markers, parts)]
+        return ChatItem.of({ATTACHED: True} | self.value | {"content": content})
 
     def _readable(self) -> Json:
         fields = self.value

@@ -12,6 +12,7 @@ from operator import attrgetter
 
 from foldline.codec import jsonio
 from foldline.codec.jsonio import Json, as_list, as_text
+from foldline.formats.chat import attached
 from foldline.formats.chat.items import BETWEEN_TEXTS, REASONING_FIELD, PlacedItem, message
 from foldline.formats.items import Item, Kind, by_source
 from foldline.formats.join_cache import JoinCache
@@ -71,7 +72,7 @@ def _messages(items: Sequence[Item], *, adds_field: bool = False) -> list[bytes]
     joined: dict[int, list[bytes]] = {}
     answers: list[int] = []
     before, last_placed = None, 0
-    for run, raw in by_source(items):
+    for run, raw in by_source(attached.moved_out(items, adds_reasoning_field=adds_field)):
         item = run[0]
         is_placed = type(item) is PlacedItem
         # A call that isn't in a whole message of the client's is a part of the answer before it.

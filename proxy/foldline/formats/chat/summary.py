@@ -5,13 +5,12 @@ from typing import Literal, Self
 
 from foldline.codec import jsonio
 from foldline.formats.chat.envelope import OUTPUT_CAPS
-from foldline.formats.chat.items import message
+from foldline.formats.chat.items import AFTER_RESULTS, message
 from foldline.formats.envelope import Changes, Envelope
 from foldline.formats.items import Item, Kind
 from foldline.formats.outcome import Outcome
 
 _NO_TOOLS = "Don't call a tool."
-_AFTER_RESULTS = "I have the results."
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call")
 _SHAPE_THE_ANSWER = (
     *("n", "stop", "response_format", "prediction", "modalities", "audio", "logprobs", "top_logprobs", "logit_bias"),
@@ -53,7 +52,7 @@ class ChatSummaryPlan:
 
     def items(self, history: list[Item], prompt: str) -> list[Item]:
         """Mistral takes no user message straight after a result."""
-        between = [message(_AFTER_RESULTS, "assistant")] if history and history[-1].kind is Kind.RESULT else []
+        between = [message(AFTER_RESULTS, "assistant")] if history and history[-1].kind is Kind.RESULT else []
         return [*history, *between, message(prompt if self.tools == "absent" else f"{prompt} {_NO_TOOLS}")]
 
     def fallback(self, outcome: Outcome) -> Self | None:
