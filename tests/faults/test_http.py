@@ -71,6 +71,10 @@ async def answer_to(client):
         return await answer.read(), answer.headers
 
 
+def in_members(compress, body):
+    return b"".join(compress(bytes([byte])) for byte in body)
+
+
 FRAMINGS = {
     "a length": sized(EVENTS),
     "chunks": chunked(EVENTS),
@@ -81,6 +85,10 @@ FRAMINGS = {
     "gzip": sized(gzip.compress(EVENTS), b"content-encoding: GZIP\r\n"),
     "deflate": sized(zlib.compress(EVENTS), b"content-encoding: deflate\r\n"),
     "zstd": sized(zstd.compress(EVENTS), b"content-encoding: zstd\r\n"),
+    "bare deflate": sized(zlib.compress(EVENTS, wbits=-15), b"content-encoding: deflate\r\n"),
+    "gzip in many members": sized(in_members(gzip.compress, EVENTS), b"content-encoding: gzip\r\n"),
+    "zstd in many frames": sized(in_members(zstd.compress, EVENTS), b"content-encoding: zstd\r\n"),
+    "control characters in a header": sized(EVENTS, b"x-odd: a\x01b\x7f\r\n"),
 }
 
 
@@ -120,8 +128,9 @@ async def test_a_connection_that_is_not_clean_is_not_used_again(raw, client, scr
         [OK, *[b"x-filler: " + b"x" * 300_000 + b"\r\n"] * 5],
         [sized(b"{}" * 9).replace(b"text/event-stream", b"application/json")[:-3], HANG_UP],
         [sized(b"no gzip", b"content-encoding: gzip\r\n")],
+        [sized(b"no brotli", b"content-encoding: br\r\n")],
     ],
-    ids=["nothing", "no HTTP", "an upgrade", "endless headers", "half a body", "bad gzip"],
+    ids=["nothing", "no HTTP", "an upgrade", "endless headers", "half a body", "bad gzip", "bad brotli"],
 )
 async def test_a_broken_answer_is_a_clear_error_and_is_not_resent(raw, client, script):
     raw.script = script

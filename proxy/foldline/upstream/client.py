@@ -2,33 +2,29 @@
 
 import asyncio
 import warnings
-import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from aiohttp import compression_utils
+from aiohttp.client_proto import ResponseHandler
 from multidict import CIMultiDict
 from yarl import URL
 
 from foldline.codec import sse
-from foldline.codec.compression import zstd
 from foldline.errors import ApiError, ConfigError
-from foldline.upstream.exchange import HttpExchange
+from foldline.upstream.exchange import SOCKET_BUFFER, HttpExchange
 from foldline.upstream.headers import Headers, relayed
 
 Body = bytes | aiohttp.StreamReader | None
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
-_SOCKET_BUFFER = 1 << 16
 _NEVER_ADDED = ("accept", "accept-encoding", "user-agent", "content-type")
 _CONNECT_SECONDS, _TRAILER_SECONDS = 15, 1
-_INFLATE = partial(zlib.decompressobj, zlib.MAX_WBITS | 32)  # takes a gzip or a zlib header
-_DECOMPRESSORS: dict[str, Callable[[], "zlib._Decompress | zstd.ZstdDecompressor"]] = {
-    "gzip": _INFLATE,
-    "deflate": _INFLATE,
-    "zstd": zstd.ZstdDecompressor,
-}
+_SETUP_SECONDS = 60  # for all that comes before a request: the name's lookup, any proxy's tunnel, and TLS
+_ENCODINGS = ("gzip", "deflate", "zstd", "br")
+_PACKED_BYTES, _UNPACKED_BYTES = 1 << 13, 1 << 18  # at a time. aiohttp limits the members in what it is given at once.
 
 # It warns that a body of bytes may block the loop, but wrapping one would only add copies.
 warnings.filterwarnings("ignore", "Sending a large body directly", ResourceWarning)
@@ -71,6 +67,51 @@ async def _whole(chunk: Callable[[], Awaitable[bytes]]) -> bytes:
     return bytes(body)
 
 
+def _decompressor(encoding: str, start: bytes) -> compression_utils.DecompressionBaseHandler:
+    if encoding == "br":
+        return compression_utils.BrotliDecompressor()
+    if encoding == "zstd":
+        return compression_utils.ZSTDDecompressor()
+    return compression_utils.ZLibDecompressor(encoding, suppress_deflate_header=start[0] & 0xF != 8)
+
+
+class _Decompressed:
+    """A compressed body, in pieces of bounded size however tightly it is packed."""
+
+    def __init__(self, exchange: HttpExchange, encoding: str) -> None:
+        self._exchange, self._encoding = exchange, encoding
+        self._decompressor: compression_utils.DecompressionBaseHandler | None = None
+        self._pieces: Iterator[bytes] = iter(())
+
+    async def read(self) -> bytes:
+        await asyncio.sleep(0)  # one read from the network can hold many pieces, and other requests must run
+        while not (piece := next(self._pieces, b"")) and (data := await self._exchange.read()):
+            self._pieces = filter(None, self._unpack(data))
+        return piece
+
+    def _unpack(self, data: bytes) -> Iterator[bytes]:
+        try:
+            self._decompressor = self._decompressor or _decompressor(self._encoding, data)
+            for at in range(0, len(data), _PACKED_BYTES):
+                yield self._decompressor.decompress_sync(data[at : at + _PACKED_BYTES], _UNPACKED_BYTES)
+                while self._decompressor.data_available:
+                    yield self._decompressor.decompress_sync(b"", _UNPACKED_BYTES)
+        except Exception:  # each library has errors of its own, and Brotli's may not be installed
+            raise aiohttp.ClientPayloadError("the answer doesn't decompress") from None
+
+
+class _PooledProtocol(ResponseHandler):
+    """While reading is paused, uvloop's TLS reads ahead, and drops what it holds if it comes to the connection's end.
+
+    So it is stopped as soon as it holds anything.
+    """
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        if hasattr(transport, "set_read_buffer_limits") and not transport.is_closing():
+            transport.set_read_buffer_limits(high=1, low=0)
+
+
 class HttpAnswer:
     """An answer whose body is yet to be read."""
 
@@ -78,24 +119,19 @@ class HttpAnswer:
         self._upstream, self._exchange = upstream, exchange
         self.status, self.headers = exchange.status, relayed(exchange.headers)
         # Some servers compress though they were asked not to.
-        decompressor = _DECOMPRESSORS.get(self.headers.popall("content-encoding", [""])[0].lower())
-        self._decompressor = decompressor() if decompressor else None
+        encoding = self.headers.popall("content-encoding", [""])[0].lower()
+        self._body = _Decompressed(exchange, encoding) if encoding in _ENCODINGS else exchange
         kind = self.headers.get("content-type", "")
         self.streamed = self.status == 200 and ("event-stream" in kind or (streams and not kind))
 
     @property
     def is_exhausted(self) -> bool:
-        return self._exchange.is_exhausted
+        return self._body is self._exchange and self._exchange.is_exhausted
 
     async def chunk(self) -> bytes:
         try:
-            while (data := await self._exchange.read()) and self._decompressor:
-                if len(data := self._decompressor.decompress(data, sse.MAX_FRAME_BYTES)) == sse.MAX_FRAME_BYTES:
-                    raise _too_large()
-                if data:
-                    break
-            return data
-        except (*NETWORK_ERRORS, zlib.error, zstd.ZstdError, EOFError) as error:
+            return await self._body.read()
+        except NETWORK_ERRORS as error:
             raise self._upstream.failure(error) from None
 
     async def trailing(self) -> bytes:
@@ -123,15 +159,18 @@ class Upstream:
         local = self.base.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(self.base.host or "")
         self.proxy = None if local else getproxies().get(self.base.scheme)
         self._connector = aiohttp.TCPConnector(limit=0)
+        self._connector._factory = partial(_PooledProtocol, asyncio.get_running_loop())  # type: ignore[assignment]
         self.session = self._session()
-        # The pool is asked for a connection with this, and adds any proxy's credential to its headers.
-        self._route = aiohttp.ClientRequest(
-            "GET",
-            self.base,
-            skip_auto_headers=_NEVER_ADDED,
-            proxy=URL(self.proxy) if self.proxy else None,
-            loop=asyncio.get_running_loop(),
-        )
+
+    @cached_property
+    def _route(self) -> aiohttp.ClientRequest:
+        """The pool is asked for a connection with this, and adds any proxy's credential to its headers."""
+        try:
+            proxy = URL(self.proxy) if self.proxy else None
+        except ValueError:
+            raise aiohttp.InvalidURL("the proxy's") from None
+        loop = asyncio.get_running_loop()
+        return aiohttp.ClientRequest("GET", self.base, skip_auto_headers=_NEVER_ADDED, proxy=proxy, loop=loop)
 
     def _session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -139,7 +178,9 @@ class Upstream:
             connector_owner=False,
             auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS, sock_read=self.timeout),
+            timeout=aiohttp.ClientTimeout(
+                connect=min(self.timeout, _SETUP_SECONDS), sock_connect=_CONNECT_SECONDS, sock_read=self.timeout
+            ),
             skip_auto_headers=_NEVER_ADDED,
             max_field_size=1 << 16,
             middlewares=middlewares,
@@ -161,6 +202,9 @@ class Upstream:
         if isinstance(error, aiohttp.ClientConnectorError):
             cause = error.os_error.strerror or type(error.os_error).__name__
             return ApiError(502, "upstream_unreachable", f"Foldline can't reach {self.name}: {cause}")
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            cause = f"the network's proxy answered {error.status}"
+            return ApiError(502, "upstream_unreachable", f"Foldline can't reach {self.name}: {cause}")
         if isinstance(error, TimeoutError):
             return ApiError(504, "upstream_timeout", f"The upstream {self.name} stopped answering.")
         return ApiError(502, "upstream_disconnected", f"The connection to {self.name} broke ({type(error).__name__}).")
@@ -170,7 +214,7 @@ class Upstream:
         request = self.session.request(method, url, headers=headers, data=data, allow_redirects=False, proxy=self.proxy)
         try:
             # aiohttp's own clock starts only once the body is written, and a large one may never be.
-            may_block = isinstance(data, bytes) and len(data) > _SOCKET_BUFFER
+            may_block = isinstance(data, bytes) and len(data) > SOCKET_BUFFER
             return await (self._in_time(request) if may_block else request)
         except NETWORK_ERRORS as error:
             raise self.failure(error) from None

@@ -17,13 +17,15 @@ _MOST_HEAD_BYTES = 1 << 20
 _MOST_UNREAD_BYTES = 1 << 18  # past this, a slow client holds the upstream back
 # Events that come faster than this are read in batches, since a read and a write for each would take a whole core.
 _BURST_EVENTS, _BURST_SECONDS = 16, 0.001
+_BLANK_CONTROLS = bytes(32 if (byte < 32 and byte != 9) or byte == 127 else byte for byte in range(256))
+SOCKET_BUFFER = 1 << 16  # a larger body may have to wait for the upstream to read it
 
 
 class HttpExchange(asyncio.Protocol):
     """It holds the connection until the answer is complete, or `close` is called. Its `on_` methods are llhttp's."""
 
     def __init__(self, connection: Connection, timeout: float) -> None:
-        if not (transport := connection.transport):
+        if not (transport := connection.transport) or transport.is_closing():
             connection.close()
             raise ServerDisconnectedError
         self.status = 0
@@ -36,7 +38,7 @@ class HttpExchange(asyncio.Protocol):
         self._burst_end = 0.0
         self._waiter: asyncio.Future[None] | None = None
         self._error: Exception | None = None
-        self._is_complete = self._is_reusable = self._has_no_body = False
+        self._is_complete = self._is_reusable = self._has_no_body = self._is_large = False
         self.on_body = self._unread.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         # As lenient with servers as aiohttp's own client is.
@@ -50,7 +52,7 @@ class HttpExchange(asyncio.Protocol):
         head = "\r\n".join(lines).encode(errors="surrogateescape")
         if not head.count(b"\n") == head.count(b"\r") == len(lines):
             raise ValueError("a header holds a line break")
-        self._has_no_body = method == "HEAD"
+        self._has_no_body, self._is_large = method == "HEAD", len(body) > SOCKET_BUFFER
         self._transport.set_protocol(self)
         self._transport.writelines([head, body] if body else [head])  # asyncio never finishes writing an empty piece
         while not self.status:
@@ -115,7 +117,8 @@ class HttpExchange(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # a trailer is dropped
-            self.headers.add(name.decode(errors="surrogateescape"), value.strip().decode(errors="surrogateescape"))
+            value = value.translate(_BLANK_CONTROLS).strip()  # aiohttp would refuse to pass a control character on
+            self.headers.add(name.decode(errors="surrogateescape"), value.decode(errors="surrogateescape"))
 
     def on_headers_complete(self) -> None:
         if self._parser and (status := self._parser.get_status_code()) >= 200:
@@ -125,7 +128,9 @@ class HttpExchange(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if self.status and self._parser:
-            self._is_complete, self._is_reusable = True, self._parser.should_keep_alive()
+            # A refusal may leave the body unread, in buffers that the transport doesn't count: TLS's and the kernel's.
+            may_be_clogged = self._is_large and self.status >= 300
+            self._is_complete, self._is_reusable = True, self._parser.should_keep_alive() and not may_be_clogged
 
     def _pace(self, events: int) -> None:
         if (now := self._loop.time()) > self._burst_end:
