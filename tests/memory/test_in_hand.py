@@ -156,6 +156,12 @@ def test_what_was_read_since_the_latest_edit_comes_before_what_was_read_for_it()
     assert "later_" in text and "first_" not in text
 
 
+def test_a_scratch_script_gives_way_to_the_projects_files():
+    steps = [tool("write", {"path": path, "content": BODY}, "Wrote it.") for path in ("/srv/app.py", "/tmp/fix.py")]
+    assert "/tmp/fix.py" in shown(*steps)
+    assert "/srv/app.py" in (text := shown(*steps, budget=200)) and "/tmp/fix.py" not in text
+
+
 def test_a_roomy_budget_keeps_the_passage_around_an_edit():
     edit = replace("first_500 = load(500)", "first_500 = changed()", path="first.py")
     text = shown(module("first", 2_000), edit, budget=6_000)

@@ -18,6 +18,7 @@ from tests.memory.histories import edit, run, said, tool, written
         ("a folder named b/cart.py", ["b/cart.py"]),
         ("self.unit_price * self.lines + this.taxRate", ["self.unit_price", "self.lines", "this.taxRate"]),
         ("Plain words took 1.25s in 2026. これは普通の文章です。 Обычные слова", []),
+        ("\x1b[1mecho \\x1b[38;2;255mload_cart", ["load_cart"]),
         ("10:42:05.993Z waited 1_000_000", []),
     ],
 )

@@ -33,6 +33,7 @@ _OWN = 2.0  # the agent wrote some of it
 _PENDING = 2.0  # it was read after the latest edit, so the edit that it was read for is still to come
 _OUTLINE = 1.7  # it holds imports or declarations
 _MENTIONED = 1.5  # the latest messages name its file
+_SCRATCH = 0.3  # it is in /tmp, so it was probably written to be run once
 _EDITS_POWER = 0.3  # its file is edited often
 _AGE_POWER, _AGE_START = -0.75, 20_000
 _READS_POWER = -0.7  # what the agent keeps reading, it will read again
@@ -41,7 +42,7 @@ _TOP = 25  # lines: where the imports are
 
 _LONG_AGO = 35_000  # an edit that quotes a line seen before this is made from memory
 _QUOTABLE = 20  # characters: a shorter line occurs in too many places to tell when it was seen
-_USUAL_GAP = 35_000  # of exchanges about files, for each edit from memory
+_USUAL_GAP = 32_000  # of exchanges about files, for each edit from memory
 _PRIOR_EDITS = 2  # how much evidence the usual gap counts as
 _LEAST_RELIANCE, _MOST_RELIANCE = 0.4, 1.5
 
@@ -149,6 +150,7 @@ class FilesInHand:
         """Those that the recent steps don't show, each with its worth for a token."""
         use = self._uses[path]
         of_file = (1 + use.edits) ** _EDITS_POWER * (_MENTIONED if posixpath.basename(path) in focus.talk else 1)
+        of_file *= _SCRATCH if posixpath.dirname(path) == "/tmp" else 1
         for piece in self._files[path].pieces:
             for first, end in _spans(piece.lines, self._block_lines):
                 keys = list(filter(is_telling, piece.keys[first:end])) or piece.keys[first:end]

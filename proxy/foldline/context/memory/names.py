@@ -29,6 +29,7 @@ _NOISE = re.compile(r"[\d.]+(?:[a-zµ]{1,2}|Z)|\d+-\d+-\d+T.*|\d+(?:,\d*)?p|\d{1
 _MAY_BE_PROSE = re.compile(r"[A-Za-z][a-z]*(?:[-/][A-Za-z][a-z]*)+|[A-Z]+-[a-z-]+")  # and/or, one-shot
 _STRAY_START = re.compile(r"^(?:-(?!-[a-z])|\.+(?=[A-Z])|(?:\.{3})+|//)+")
 _DIFF_SIDES = re.compile(r"--- a/|\+\+\+ b/|diff --git a/(?:\S{1,200} b/)?|index \w{7,40}\.\.\w{7,40}(?: \d{6})?")
+_COLOUR = re.compile(r"\[(?<=[\x1bbB3e]\[)[\d;]{1,24}m")  # after an escape, or its spelling in code
 _HAS_UNSPACED = re.compile(f"[{UNSPACED}]")
 _UNSPACED_NAME = re.compile(
     rf".*[{UNSPACED}](?:[\w./-]{{0,80}}\.[A-Za-z][A-Za-z\d]{{0,4}}(?![A-Za-z\d])|[_-][A-Za-z\d_-]+|_\w+)"
@@ -89,7 +90,8 @@ def _names_in(token: str) -> list[str]:
 
 
 def find(text: str, names_in: Callable[[str], list[str]] = _names_in) -> Iterator[str]:
-    return chain.from_iterable(map(names_in, dict.fromkeys(_TOKEN.findall(_DIFF_SIDES.sub(" ", text)))))
+    words = _TOKEN.findall(_COLOUR.sub(" ", _DIFF_SIDES.sub(" ", text)))
+    return chain.from_iterable(map(names_in, dict.fromkeys(words)))
 
 
 class Names:
