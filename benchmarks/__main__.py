@@ -23,7 +23,7 @@ x tenth     Foldline's figure over its own at a tenth of the size: above 10 is w
 
 
 def _arguments():
-    listing = "\n".join(f"  {name:12}{case.about}" for name, case in CASES.items())
+    listing = "\n".join(f"  {name:14}{case.about}" for name, case in CASES.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks", epilog=f"cases:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -72,7 +72,7 @@ def _cells(measure, figures):
 
 
 def _print_row(case, measure, cells):
-    print(f"{case:12}{measure:18}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
+    print(f"{case:14}{measure:18}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
 
 
 async def _main(arguments):
@@ -81,12 +81,12 @@ async def _main(arguments):
     async with targets.upstream(port):
         for name in arguments.cases or CASES:
             if CASES[name].intercepts and not find_spec("mitmproxy"):
-                print(f"{name:12}skipped: needs Python 3.12 and the extra `intercept`")
+                print(f"{name:14}skipped: needs Python 3.12 and the extra `intercept`")
                 continue
             try:
                 figures = await _figures(CASES[name], f"http://127.0.0.1:{port}", arguments)
             except _FAILURES as error:
-                print(f"{name:12}failed: {error!r}", flush=True)
+                print(f"{name:14}failed: {error!r}", flush=True)
                 failed = True
                 continue
             for row, measure in enumerate(figures["own"]):

@@ -74,13 +74,37 @@ async def cold(target, size, repeats, output=histories.code):
     return {"cold step, ms": median(times), "next steps, ms": median(later), "peak, MB": target.megabytes("VmHWM")}
 
 
-async def compacting(target, size, repeats):
-    """The step that waits for a summary and installs it."""
+async def compacting(target, size, repeats, summary_ms=0):
+    """The step that waits for a summary and installs it, without the time that the summary is told to take."""
     conversations = [await _warmed(target, history(seed, size=size)) for seed in range(repeats)]
-    figures = await _timed(target, [partial(conversation.step, _MANUAL) for conversation in conversations])
+    headers = _MANUAL | {"x-bench-summary-ms": str(summary_ms)}
+    figures = await _timed(target, [partial(conversation.step, headers) for conversation in conversations])
     if target.is_foldline and any(conversation.window == "0" for conversation in conversations):
         raise BenchmarkError("a step did not compact")
-    return figures
+    return figures | {"step, ms": figures["step, ms"] - summary_ms * target.is_foldline}
+
+
+async def growing(target, size, repeats):
+    """A conversation that grows by itself, so its summaries are prepared ahead."""
+    conversation, installs = await _warmed(target, history(0, size=size)), []
+    while len(installs) < repeats:
+        before, elapsed = conversation.window, await conversation.step(size=8 * KB)
+        installs += [elapsed] * (conversation.window != before)
+        await asyncio.sleep(0.02)  # the tool runs
+    return {"step, ms": median(installs), "worst, ms": max(installs)}
+
+
+async def long_life(target, size, repeats):
+    """The CPU time of a step, compactions included, early and late. A chain, so that the client resends nothing."""
+    conversation, figures, stretch = await _warmed(target, history(0, size=KB), "chain"), {}, size // 10
+    for tenth in range(10):
+        cpu = target.cpu_ms()
+        for _ in range(stretch):
+            await conversation.step(size=2 * KB)
+        if tenth in (1, 9):
+            figures[f"CPU {'early' if tenth == 1 else 'late'}, ms"] = (target.cpu_ms() - cpu) / stretch
+    await asyncio.sleep(1)  # for the last batch
+    return figures | {"store / history": target.store_bytes() / (size * 2 * KB)}
 
 
 async def recall(target, size, repeats):
@@ -175,6 +199,7 @@ def _door(style, about, **options):
 
 
 _SMALL_CACHE = ("--cache-mb", "16")
+_SLOW_SUMMARY = partial(compacting, summary_ms=200)
 CASES = {
     "2kb": Case("a short history", warm, 2 * KB, ("direct", "peer")),
     "http": _door("history", "store false"),
@@ -194,14 +219,19 @@ CASES = {
     "pg-stored": _door("stored", "store at its default, Postgres", postgres=True),
     "pg-chain": _door("chain", "previous_response_id, Postgres", postgres=True),
     "cold": Case("10 MB never seen, counted and compacted", cold, 10 * MB),
+    "cold-economy": Case("the same, with no summary", cold, 10 * MB, options=("--policy", "economy")),
     "cold-whole": Case("10 MB never seen, forwarded whole", cold, 10 * MB, window=NO_LIMIT),
     "images": Case("10 MB of images", partial(cold, output=histories.image), 10 * MB, window=NO_LIMIT),
     "screenshots": Case("a history growing to 250 screenshots, 125 MB", screenshots, 250, ("direct", "tenth"), 16_000),
     "japanese": Case("10 MB of Japanese", partial(cold, output=histories.japanese), 10 * MB),
     "tiny": Case("50,000 tiny items", partial(cold, output=histories.tiny), 50_000),
-    "compact": Case("the step that compacts 300 KB", compacting, 300 * KB, ("direct", "tenth")),
+    "install": Case("the step that installs a summary prepared ahead", growing, 300 * KB, ()),
+    "compact": Case("a step that waits for a summary, less its 200 ms", _SLOW_SUMMARY, 300 * KB, ("direct", "tenth")),
+    "compact-now": Case("the same, with a summary that takes no time", compacting, 300 * KB, ("direct", "tenth")),
+    "long": Case("a conversation of 5,000 steps", long_life, 5_000, ()),
     "recall": Case("a recall in 10 MB", recall, 10 * MB, ("tenth",)),
     "crowd": Case("200 conversations of 300 KB at once", crowd, 200),
+    "crowd-2": Case("the same, on two workers", crowd, 200, ("direct",), options=("--workers", "2")),
     "neighbours": Case("small steps beside a cold 10 MB", neighbours, 10 * MB),
     "streams": Case("1,000 open streams", streams, 1_000, ("peer", "tenth")),
     "endurance": Case("20,000 steps, --cache-mb 16", endurance, 20_000, (), 16_000, _SMALL_CACHE),

@@ -5,11 +5,12 @@ import os
 import re
 import shlex
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,16 +32,26 @@ class Target:
     pid: int | None = None  # None for a direct call, or a peer given by URL
     ready_ms: float | None = None
     is_foldline: bool = False
+    folder: str = ""  # holds its SQLite store
 
     def megabytes(self, field="VmRSS"):
-        return self.pid and int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1]) / 1024
+        return sum(int(re.search(rf"{field}:\s*(\d+)", text)[1]) for text in self._of_processes("status")) / 1024
 
     def cpu_ms(self):
         """Less disturbed by a busy machine than the clock is."""
+        times = [text.rpartition(")")[2].split()[11:13] for text in self._of_processes("stat")]
+        return 1_000 * sum(int(user) + int(system) for user, system in times) / os.sysconf("SC_CLK_TCK")
+
+    def store_bytes(self):
+        with closing(sqlite3.connect(f"{self.folder}/store.db")) as store:
+            return store.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()[0]
+
+    def _of_processes(self, name):
+        """Its own file of this name in /proc, and those of its workers."""
         if not self.pid:
-            return 0
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return 1_000 * (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+            return []
+        workers = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split()
+        return [Path(f"/proc/{pid}/{name}").read_text() for pid in (self.pid, *workers)]
 
 
 def free_port():
@@ -100,7 +111,7 @@ async def foldline(origin, case):
         pid, ready_ms = await stack.enter_async_context(_running(command, port, XDG_DATA_HOME=folder))
         own = f"http://127.0.0.1:{port}"
         session = await stack.enter_async_context(_session(proxy=own if case.intercepts else None))
-        yield Target(f"{origin if case.intercepts else own}/v1", session, pid, ready_ms, is_foldline=True)
+        yield Target(f"{origin if case.intercepts else own}/v1", session, pid, ready_ms, True, folder)
 
 
 def _postgres():

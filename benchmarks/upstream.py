@@ -1,7 +1,8 @@
 """An API that costs next to nothing: it drains a request, never parses it, and answers with a tool call.
 
-Headers of the client's steer it: `x-bench-events` (deltas in the answer), `x-bench-hold` (leave the stream open) and
-`x-bench-recall` (call recall once, under this call id). A response's id holds its context's size, for chains.
+Headers of the client's steer it: `x-bench-events` (deltas in the answer), `x-bench-hold` (leave the stream open),
+`x-bench-recall` (call recall once, under this call id) and `x-bench-summary-ms` (how long a summary takes).
+A response's id holds its context's size, for chains.
 """
 
 import asyncio
@@ -57,6 +58,8 @@ async def _create(request):
     head, tail, size = b"", b"", 0
     while chunk := await request.content.readany():
         head, tail, size = head or chunk[:4_000], tail[-_TAIL_BYTES:] + chunk[-_TAIL_BYTES:], size + len(chunk)
+    if "x-foldline-purpose" in request.headers:
+        await asyncio.sleep(int(request.headers.get("x-bench-summary-ms", 0)) / 1_000)
     stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await stream.prepare(request)
     for event in _events(request.headers, head, tail, size):

@@ -6,6 +6,7 @@ import random
 import re
 
 from foldline.context.memory import Memory
+from foldline.context.memory.reading import Reading
 from foldline.context.memory.writer import MemoryBudgets, MemoryWriter
 from tests.support.responses import Item, message
 
@@ -49,7 +50,9 @@ def written(*steps, plan=0, in_hand=0, baseline=0, index=0, visible="", unfolded
     """The memory as the model reads it."""
     items = [item for step in steps for item in step]
     budgets = MemoryBudgets(plan, in_hand, baseline, index)
-    writer = MemoryWriter(remember(items, redact=redact).state, [*items, *unfolded], len(items), redact, budgets)
+    state = remember(items, redact=redact).state
+    reading = Reading([*items, *unfolded], state.folder, redact, in_hand=in_hand, names=index)
+    writer = MemoryWriter(state, reading, len(items))
     return "\n".join(filter(None, writer.write(budgets, visible)))
 
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from foldline.codec import tokens
-from foldline.context.memory.writer import MemoryBudgets, MemoryWriter
-from tests.memory.histories import hide_secrets, remember, run, said, tool, written
+from foldline.context.memory.reading import Reading
+from tests.memory.histories import hide_secrets, run, said, tool, written
 
 LINES = [f"value_{number} = compute({number})" for number in range(1, 41)]
 BODY = "\n".join(LINES)
@@ -170,7 +170,7 @@ def test_a_roomy_budget_keeps_the_passage_around_an_edit():
 
 def reliance(*steps):
     items = [item for step in steps for item in step]
-    return MemoryWriter(remember(items).state, items, len(items), str, MemoryBudgets(in_hand=8_000)).reliance
+    return Reading(items, "", str, in_hand=8_000, names=0).files.reliance
 
 
 def test_reliance_tells_an_agent_that_edits_from_memory_from_one_that_reads_first():

@@ -6,6 +6,8 @@ import pytest
 
 from foldline.codec import tokens
 from foldline.context.memory import Memory
+from foldline.context.memory.reading import Reading
+from foldline.context.memory.writer import MemoryBudgets, MemoryWriter
 from tests.memory.histories import edit, hide_secrets, random_history, remember, run, said, tool, written
 
 SEEDS = range(8)
@@ -75,3 +77,23 @@ def test_redacted_text_is_never_stored():
     assert b"expired" in stored
     assert b"hunter2" not in stored
     assert b"424242" not in stored
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_reading_ahead_makes_no_difference(seed):
+    chance, file = random.Random(seed), "\n".join(f"value_{n} = compute({n})" for n in range(40))
+    steps = [random_history(seed * 100 + n, 3) for n in range(15)]
+    steps += [run(f"cat app{n}.py", file) for n in range(6)] + [run("git stash")] * (seed % 2)
+    steps += [tool("edit", {"path": f"app{n}.py", "old": "value_7 =", "new": "seventh ="}, "ok") for n in range(6)]
+    chance.shuffle(steps)
+    items = [item for step in [*steps, run("cat last.py", file), run("pytest")] for item in step]
+    fold = len(items) - 2
+    state, budgets = remember(items[:fold]).state, MemoryBudgets(0, 8_000, 1_000, 1_000)
+
+    def text(read_to):
+        reading = Reading(items[:read_to], state.folder, str, in_hand=8_000, names=1_000)
+        reading.recent.set_aside()
+        reading.catch_up(items, str)
+        return MemoryWriter(state, reading, fold).write(budgets, "")
+
+    assert text(len(items)).files and text(chance.randrange(len(items))) == text(len(items))

@@ -21,6 +21,7 @@ from foldline.context import fold_point
 from foldline.context.decision import Decision, Need, Signals, decide, threshold
 from foldline.context.fold_point import FoldPoints
 from foldline.context.history import digest
+from foldline.context.stand_in import ReplacementInput
 from foldline.errors import ApiError
 from foldline.formats import steps
 from foldline.formats.items import total_tokens
@@ -108,7 +109,8 @@ class Compactor:
         result = await asyncio.shield(job.task)
         if job.decision.reason == "model_downshift":
             decision = decision._replace(reason=job.decision.reason)
-        installed = await self._installer.install(prompt, result, decision, archives=not is_wasteful)
+        reading = job.take_reading(prompt.request.history)
+        installed = await self._installer.install(prompt, result, reading, decision, archives=not is_wasteful)
         self._jobs.drop(job)
         return installed
 
@@ -146,7 +148,8 @@ class Compactor:
         if decision.need is Need.PREPARE and not calls_model:
             return None, False
         job = Job(recipe, request.history.digest_at(folds.best), decision, name, candidates, calls_model)
-        return self._jobs.start(job, prompt, folds), is_wasteful
+        layout = ReplacementInput(prompt.view, budget, request.settings, request.redact, prompt.can_recall, index=True)
+        return self._jobs.start(job, prompt, folds, layout), is_wasteful
 
     def _wasted(self, prompt: Prompt, folds: FoldPoints) -> int:
         """How many compactions in a row came to nothing because the client then edited what they had folded."""

@@ -12,6 +12,7 @@ from foldline.context import replacement, sampling, sizes
 from foldline.context.decision import Decision, phase
 from foldline.context.folded_state import FoldedState
 from foldline.context.history import digest
+from foldline.context.memory.reading import Reading
 from foldline.context.replacement import Replacement
 from foldline.context.stand_in import ReplacementInput
 from foldline.context.view import LoadedCheckpoint, View
@@ -30,13 +31,15 @@ class Installer:
     def __init__(self, hooks: Hooks, store: AsyncStore, accounts: Accounts, limits: Limits) -> None:
         self._hooks, self._store, self._accounts, self._limits = hooks, store, accounts, limits
 
-    async def install(self, prompt: Prompt, result: JobResult, decision: Decision, *, archives: bool) -> Prompt:
+    async def install(
+        self, prompt: Prompt, result: JobResult, reading: Reading | None, decision: Decision, *, archives: bool
+    ) -> Prompt:
         """Returns `prompt` itself if the new one would be no smaller, and nobody asked for it."""
         request, started, output = prompt.request, time.monotonic(), result.output
         pressure, budget = self._limits.pressure(prompt), self._limits.budget(prompt)
         recall = prompt.can_recall and decision.trigger != "client"  # that client will discard the raw history
         given = ReplacementInput(
-            prompt.view, budget, request.settings, request.redact, recall, not output.starts_afresh
+            prompt.view, budget, request.settings, request.redact, recall, not output.starts_afresh, reading
         )
         built, checkpoint = await asyncio.to_thread(_build, prompt, given, result, decision)
         sent = built.items + prompt.view.between(built.cursor)

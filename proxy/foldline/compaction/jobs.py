@@ -18,7 +18,10 @@ from foldline.context.decision import Decision, Need
 from foldline.context.fold_point import FoldPoints
 from foldline.context.folded_state import FoldedState, PendingFold
 from foldline.context.history import History, digest
+from foldline.context.memory.reading import Reading
 from foldline.context.notes import ProducerOutput
+from foldline.context.stand_in import ReplacementInput
+from foldline.formats import steps
 from foldline.formats.items import Kind
 from foldline.state.conversations import new_id
 from foldline.state.prompt import Prompt
@@ -28,7 +31,7 @@ from foldline.store.records import Draft
 _MEMORY_KEY_MARKER = 4_000  # hashed into a job's key; released stores' drafts are found only with this value
 _LEASE_SECONDS, _RENEW_SECONDS, _POLL_SECONDS = 5, 1.5, 0.05
 _DRAFT_SECONDS = 86_400
-_JOB_BYTES = 2 << 20  # a full memory, as Python objects
+_JOB_BYTES = 4 << 20  # a full memory and a reading, as Python objects
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +54,14 @@ class Job:
     producer: str  # as policy names it
     candidates: list[Candidate]
     is_waiting_for_model: bool
+    read_ahead: tuple[Reading, bytes, int] | None = None  # with the digest and the position that it reaches
     hook_wait_over: asyncio.Event = field(default_factory=asyncio.Event)
     task: "asyncio.Task[JobResult]" = field(init=False)
+
+    def take_reading(self, history: History) -> Reading | None:
+        """Only one request gets it, since that one will add to it."""
+        ahead, self.read_ahead = self.read_ahead, None
+        return ahead[0] if ahead and history.position(*ahead[1:]) == ahead[2] else None
 
     @property
     def has_failed(self) -> bool:
@@ -100,8 +109,8 @@ class Jobs:
         job = self._jobs.get((recipe, fold))
         return job is not None and job.has_failed
 
-    def start(self, job: Job, prompt: Prompt, folds: FoldPoints) -> Job:
-        job.task = asyncio.create_task(self._run(job, prompt, folds))
+    def start(self, job: Job, prompt: Prompt, folds: FoldPoints, layout: ReplacementInput) -> Job:
+        job.task = asyncio.create_task(self._run(job, prompt, folds, layout))
         job.task.add_done_callback(lambda task: self._ended(job, task))
         self._running.add(job.task)
         self._jobs[job.recipe, job.fold] = job
@@ -127,12 +136,17 @@ class Jobs:
             task.cancel()
         await self.wait()
 
-    async def _run(self, job: Job, prompt: Prompt, folds: FoldPoints) -> JobResult:
-        """The memory is brought up to the fold while the producer runs."""
-        request, started = prompt.request, time.monotonic()
+    async def _run(self, job: Job, prompt: Prompt, folds: FoldPoints, layout: ReplacementInput) -> JobResult:
+        """While the producer runs, the memory is brought up to the fold, and the newest items are read for it."""
+        request, started, reads_ahead = prompt.request, time.monotonic(), job.is_waiting_for_model
 
         def advance(fold: int) -> PendingFold:
-            return FoldedState.of(prompt.view).advanced(request.history, fold, request.settings, request.redact)
+            pending = FoldedState.of(prompt.view).advanced(request.history, fold, request.settings, request.redact)
+            if reads_ahead and fold == folds.best:
+                reading, end = layout.reading(pending.folded), max(steps.settled(request.history.items), fold)
+                reading.recent.set_aside()
+                job.read_ahead = reading, request.history.digest_at(end), end
+            return pending
 
         advancing = asyncio.create_task(asyncio.to_thread(advance, folds.best))
         try:

@@ -9,6 +9,7 @@ from foldline.context.budgets import Allowances, Needs, TokenBudget
 from foldline.context.decision import phase
 from foldline.context.folded_state import FoldedState
 from foldline.context.memory import documents
+from foldline.context.memory.reading import Reading
 from foldline.context.memory.state import one_line
 from foldline.context.memory.writer import MemoryBudgets, MemoryText, MemoryWriter
 from foldline.context.redaction import Redactor
@@ -35,6 +36,7 @@ class ReplacementInput:
     redact: Redactor
     recall: bool  # the model can read back what is cut
     index: bool  # the name index is wanted, and with it the answers and the files in hand
+    read_ahead: Reading | None = None  # of this history or its start, and for this replacement alone
 
     @property
     def tool_budget(self) -> int:
@@ -47,6 +49,16 @@ class ReplacementInput:
     def has_tools(self) -> bool:
         """An agent with none can't be offered recall, so it gets more in the request."""
         return self.recall or self.view.history.first_call is not None
+
+    def reading(self, folded: FoldedState) -> Reading:
+        """Of all but the unanswered input."""
+        items, folder = self.view.history.items, folded.memory.state.folder
+        items = items[: max(steps.settled(items), folded.position)]
+        if self.read_ahead and self.read_ahead.recent.folder == folder:
+            self.read_ahead.catch_up(items, self.redact)
+            return self.read_ahead
+        in_hand, names = (self.space.for_memory(name, has_tools=self.has_tools) for name in ("in_hand", "index"))
+        return Reading(items, folder, self.redact, in_hand=in_hand * self.index, names=names * self.index)
 
     def redacted(self, items: list[Item]) -> list[Item]:
         return self.redact.items(items)
@@ -73,22 +85,20 @@ class StandIn:
         self.notices = {at: entry.item for at, entry in enumerate(self.dialogue) if entry.voice is Voice.NOTICE}
         self.required = given.redacted(in_force)
         self.floor = total_tokens(self.required)
-        in_hand, index = (given.space.for_memory(name, has_tools=given.has_tools) for name in ("in_hand", "index"))
-        most = MemoryBudgets(in_hand=in_hand * (given.index and notes.steps > 0), names=index)
-        settled = history[: max(steps.settled(history), folded.position)]
-        self.memory = MemoryWriter(folded.memory.state, settled, folded.position, given.redact, most)
-        self.wanted = given.space.parts(self._needs(has_files=most.in_hand > 0))
+        reading = given.reading(folded)
+        self.memory = MemoryWriter(folded.memory.state, reading, folded.position)
+        in_hand = given.space.for_files(reading.files.reliance, has_tools=given.has_tools)
+        self.wanted = given.space.parts(self._needs(in_hand * (given.index and notes.steps > 0)))
         if not given.index:
             self.wanted = replace(self.wanted, answers=0, index=0)
         if not notes.steps:
             self.wanted = replace(self.wanted, baseline=0, index=0)
         self.overhead = checkpoint_message.OVERHEAD + total_tokens(notes.opaque) if folded.position else 0
 
-    def _needs(self, *, has_files: bool) -> Needs:
+    def _needs(self, in_hand: int) -> Needs:
         settings, notes = self.given.settings, self.folded.notes
         budget_is_set = "user_messages" in settings.budgets.model_fields_set
         plan, _ = documents.render(self.folded.memory.state, self.given.space.usable, "")
-        in_hand = self.given.space.for_files(self.memory.reliance, has_tools=self.given.has_tools) * has_files
         return replace(
             _needs_of(replace(self.messages, dialogue=self.dialogue, injected=self.injected), self.given),
             pinned=sum(tokens.count(line) + 1 for line in notes.pinned),

@@ -2,7 +2,7 @@
 
     intents, outcomes, shell, text_actions   read a call and its result by their shape
     update, failures, folders, documents     keep the stored state up to date; `skim` does so for a very long run
-    recent                                   read the newest items backwards, for what isn't stored
+    recent, reading                          read the newest items backwards, for what isn't stored
     file_events, known_file, focus, in_hand  piece together the files in hand; `records` does the like for other work
     names, short_json                        find paths, symbols and ids; shorten JSON
     baseline, index, writer                  write it all for the model, within budgets

@@ -72,21 +72,24 @@ class _Use:
 
 
 class FilesInHand:
-    """The files of the newest exchanges. The model still sees the exchanges from position `fold` on."""
+    """The files of the newest exchanges, as they stand after the last that was added."""
 
-    def __init__(self, recent: Recent, fold: int, budget: int) -> None:
+    def __init__(self, recent: Recent, budget: int) -> None:
         self._files: dict[str, KnownFile] = defaultdict(KnownFile)
         self._uses: dict[str, _Use] = defaultdict(_Use)
-        self._clock = self._last_edit = self._fold_time = self._on_files = self._from_memory = 0
+        self._times: dict[int, int] = {}  # the clock after the exchanges at each position
+        self._with_files: set[int] = set()
+        self._clock = self._last_edit = self._on_files = self._from_memory = 0
         self._block_lines, self._reach = (_PASSAGE, _NEIGHBOURS) if budget >= _ROOMY else (_SPOT, 0)
-        with_files = set()
         for exchange, events in reversed(list(_newest(recent, budget * _CHARACTERS_A_TOKEN))):
             self._replay(exchange, events)
-            if exchange.position < fold:
-                self._fold_time = self._clock
-            if events:
-                with_files.add(exchange.position)
-        self._blocks = self._ranked(Focus(recent, with_files))
+
+    def add(self, exchange: Exchange) -> None:
+        if Unknown() in (events := events_of(exchange)):
+            self._files.clear()
+            self._uses.clear()
+        else:
+            self._replay(exchange, events)
 
     @property
     def reliance(self) -> float:
@@ -97,7 +100,10 @@ class FilesInHand:
     def _replay(self, exchange: Exchange, events: list[Event]) -> None:
         size = len(exchange.call.text) + len(exchange.outcome.text) + 1
         self._clock += size
-        self._on_files += size * bool(events)
+        self._times[exchange.position] = self._clock
+        if events:
+            self._on_files += size
+            self._with_files.add(exchange.position)
         self._from_memory += any(self._is_from_memory(event) for event in events if isinstance(event, Replaced))
         for event in events:
             if isinstance(event, Unknown):
@@ -132,9 +138,11 @@ class FilesInHand:
         for other in [other for other in self._files if other != event.path and _may_be_same(other, event.path)]:
             del self._files[other]
 
-    def _ranked(self, focus: Focus) -> list[Block]:
-        """Best first."""
-        found = [each for path in self._files for each in self._blocks_of(path, focus)]
+    def ranked(self, recent: Recent, fold: int) -> list[Block]:
+        """Best first. The model still sees the exchanges from position `fold` on."""
+        focus = Focus(recent, self._with_files)
+        fold_time = max((time for position, time in self._times.items() if position < fold), default=0)
+        found = [each for path in self._files for each in self._blocks_of(path, focus, fold_time)]
         factors = focus.factors([block.text for block, _ in found])
         pieces: dict[Piece, list[tuple[Block, float]]] = defaultdict(list)
         for (block, worth), factor in zip(found, factors, strict=True):
@@ -146,7 +154,7 @@ class FilesInHand:
                 scores[block] = score + sum(other for _, other in around) / len(around)
         return sorted(scores, key=scores.__getitem__, reverse=True)
 
-    def _blocks_of(self, path: str, focus: Focus) -> Iterator[tuple[Block, float]]:
+    def _blocks_of(self, path: str, focus: Focus, fold_time: int) -> Iterator[tuple[Block, float]]:
         """Those that the recent steps don't show, each with its worth for a token."""
         use = self._uses[path]
         of_file = (1 + use.edits) ** _EDITS_POWER * (_MENTIONED if posixpath.basename(path) in focus.talk else 1)
@@ -154,16 +162,16 @@ class FilesInHand:
         for piece in self._files[path].pieces:
             for first, end in _spans(piece.lines, self._block_lines):
                 keys = list(filter(is_telling, piece.keys[first:end])) or piece.keys[first:end]
-                if worth := self._worth(use, keys):
+                if worth := self._worth(use, keys, fold_time):
                     block = Block(path, piece, first, end, "\n".join(piece.lines[first:end]))
                     is_top = piece.start is not None and piece.start + first < _TOP
                     worth *= _OUTLINE if is_top or any(map(_DECLARATION.match, keys)) else 1
                     yield block, of_file * worth * (len(block.text) + 4 * _PIECE_TOKENS) ** _LENGTH_POWER
 
-    def _worth(self, use: _Use, keys: list[str]) -> float:
+    def _worth(self, use: _Use, keys: list[str], fold_time: int) -> float:
         """Of the lines with these keys, by how the agent has used them."""
         times = [use.seen_at.get(line, 0) for line in keys]
-        if not (folded := sum(time <= self._fold_time for time in times)):
+        if not (folded := sum(time <= fold_time for time in times)):
             return 0
         seen_at, reads = sum(times) / len(keys), sum(use.reads.get(line, 0) for line in keys) / len(keys)
         return (
@@ -174,22 +182,23 @@ class FilesInHand:
             * (_PENDING if times[0] > self._last_edit else 1)
         )
 
-    def render(self, budget: int, spell: Callable[[str], str]) -> tuple[str, set[str]]:
-        """The text, within `budget`, and the paths in it."""
-        chosen: dict[str, dict[Piece, list[Block]]] = {}
-        misses = 0
-        for block in self._blocks:
-            beside = chosen.get(block.path, {}).get(block.piece, [])
-            touching = sum(other.end == block.first or other.first == block.end for other in beside)
-            cost = tokens.count(f"{block.text}\n")
-            cost += _PIECE_TOKENS * (1 - touching)
-            cost += 0 if block.path in chosen else tokens.count(f"=== {spell(block.path)}\n")
-            if cost <= budget:
-                budget -= cost
-                chosen.setdefault(block.path, {}).setdefault(block.piece, []).append(block)
-            elif (misses := misses + 1) > _MOST_MISSES:
-                break
-        return "\n".join(line for path in chosen for line in _file(spell(path), chosen[path])), set(chosen)
+
+def render(ranked: list[Block], budget: int, spell: Callable[[str], str]) -> tuple[str, set[str]]:
+    """The text, within `budget`, and the paths in it."""
+    chosen: dict[str, dict[Piece, list[Block]]] = {}
+    misses = 0
+    for block in ranked:
+        beside = chosen.get(block.path, {}).get(block.piece, [])
+        touching = sum(other.end == block.first or other.first == block.end for other in beside)
+        cost = tokens.count(f"{block.text}\n")
+        cost += _PIECE_TOKENS * (1 - touching)
+        cost += 0 if block.path in chosen else tokens.count(f"=== {spell(block.path)}\n")
+        if cost <= budget:
+            budget -= cost
+            chosen.setdefault(block.path, {}).setdefault(block.piece, []).append(block)
+        elif (misses := misses + 1) > _MOST_MISSES:
+            break
+    return "\n".join(line for path in chosen for line in _file(spell(path), chosen[path])), set(chosen)
 
 
 def _newest(recent: Recent, characters: int) -> Iterator[tuple[Exchange, list[Event]]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from foldline.context.memory.intents import PATCHED_FILE
 from foldline.context.memory.outcomes import CallResult, ends
-from foldline.context.memory.recent import Message, Recent
+from foldline.context.memory.recent import Exchange, Message, Recent
 from foldline.context.memory.shell import resolve
 from foldline.context.memory.short_json import ID_KEY
 from foldline.context.memory.state import Intent, one_line
@@ -109,12 +109,16 @@ class Names:
             if (characters := characters - min(len(text), 2 * _SCANNED) - _ENTRY_COST) <= 0:
                 break
         for entry in reversed(newest):
-            self.clock += 1
-            if isinstance(entry, Message):
-                self._note(entry.text, _SAID, "")
-            else:
-                self._note_call(entry.call, entry.intent)
-                self._note_result(entry.outcome, entry.intent)
+            self.add(entry)
+
+    def add(self, entry: Exchange | Message) -> None:
+        """It is the newest so far."""
+        self.clock += 1
+        if isinstance(entry, Message):
+            self._note(entry.text, _SAID, "")
+        else:
+            self._note_call(entry.call, entry.intent)
+            self._note_result(entry.outcome, entry.intent)
 
     def find(self, text: str) -> Iterator[str]:
         return find(text, self._names_in)

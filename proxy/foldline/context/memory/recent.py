@@ -18,7 +18,6 @@ class Exchange:
     """A call, and how it ended."""
 
     position: int  # of its result
-    item: Item  # that holds the result
     folder: str  # the working directory
     call: Call
     intent: Intent
@@ -44,7 +43,19 @@ class Recent:
     def __init__(self, items: Sequence[Item], folder: str, redact: Redact) -> None:
         self._items, self.folder, self._redact = items, folder, redact
         self._parsed: list[Exchange | Message] = []
-        self._unread = len(items)
+        self._unread = self._length = len(items)
+
+    def extend(self, items: Sequence[Item], redact: Redact) -> list[Exchange | Message]:
+        """Goes on to `items`, which begin with those that it had. Returns the new entries, oldest first."""
+        known, self._length = self._length, max(len(items), self._length)
+        self._items, self._redact = items, redact
+        new = [entry for at in range(known, len(items)) for entry in self._read(at)]
+        self._parsed[:0] = reversed(new)
+        return new
+
+    def set_aside(self) -> None:
+        """Lets go of the history, which may be large, and of the credentials to redact, until `extend` is called."""
+        self._items, self._redact = (), str
 
     def __iter__(self) -> Iterator[Exchange | Message]:
         done = 0
@@ -86,4 +97,4 @@ class Recent:
 
     def _exchange(self, at: int, call: Call, result: Result) -> Exchange:
         intent = intent_of(call, self.folder)
-        return Exchange(at, self._at(at), self.folder, call, intent, outcome_of(result, intent.purpose, self._redact))
+        return Exchange(at, self.folder, call, intent, outcome_of(result, intent.purpose, self._redact))

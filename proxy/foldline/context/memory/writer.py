@@ -1,19 +1,12 @@
 """Write the memory for the model. Each part skips what the parts before it, and the rest of the request, show."""
 
-from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from foldline.codec import tokens
-from foldline.context.memory import baseline, documents, folders, index, records
-from foldline.context.memory.in_hand import FilesInHand
-from foldline.context.memory.names import Names
-from foldline.context.memory.recent import Recent
+from foldline.context.memory import baseline, documents, folders, in_hand, index, records
+from foldline.context.memory.reading import Reading
 from foldline.context.memory.state import State
-from foldline.formats.calls import Redact
-from foldline.formats.items import Item
-
-_CHARACTERS_A_TOKEN, _LEAST_CHARACTERS = 300, 200_000  # of history, read for each token of the index
 
 
 class MemoryBudgets(NamedTuple):
@@ -44,25 +37,15 @@ class _InHand(NamedTuple):
 
 
 class MemoryWriter:
-    """For a history's first `fold` items. The rest of `items` stay in view, and their edits count too."""
+    """For a history's first `fold` items. The rest of what was read stays in view, and its edits count too."""
 
-    def __init__(self, state: State, items: Sequence[Item], fold: int, redact: Redact, most: MemoryBudgets) -> None:
-        self._state, self._fold, self._most = state, fold, most
-        self._recent = Recent(items, state.folder, redact)
+    def __init__(self, state: State, reading: Reading, fold: int) -> None:
+        self._state, self._reading, self._fold = state, reading, fold
         self._rendered = {0: _InHand("", "", set(), set())}  # by budget
 
     @cached_property
-    def _files(self) -> FilesInHand:
-        return FilesInHand(self._recent, self._fold, self._most.in_hand)
-
-    @cached_property
-    def _names(self) -> Names:
-        return Names(self._recent, max(self._most.names * _CHARACTERS_A_TOKEN, _LEAST_CHARACTERS))
-
-    @property
-    def reliance(self) -> float:
-        """How much this agent needs its files in hand, where 1 is usual."""
-        return self._files.reliance if self._most.in_hand else 1
+    def _blocks(self) -> list[in_hand.Block]:
+        return self._reading.files.ranked(self._reading.recent, self._fold)
 
     def in_hand_tokens(self, budget: int) -> int:
         """How much of `budget` the files and records can use."""
@@ -73,8 +56,8 @@ class MemoryWriter:
 
     def _in_hand(self, budget: int) -> _InHand:
         if budget not in self._rendered:
-            files, paths = self._files.render(budget, partial(folders.spelled, self._state))
-            results, labels = records.render(self._recent, self._fold, budget - tokens.count(files))
+            files, paths = in_hand.render(self._blocks, budget, partial(folders.spelled, self._state))
+            results, labels = records.render(self._reading.recent, self._fold, budget - tokens.count(files))
             self._rendered[budget] = _InHand(files, results, paths, labels)
         return self._rendered[budget]
 
@@ -90,5 +73,5 @@ class MemoryWriter:
                 path for path in [*state.changed, *state.read] if f"- {folders.spelled(state, path)}" in text
             }
             room = budgets.baseline + budgets.names - tokens.count(text)
-            text += index.render(self._names, room, "\n".join([visible, plan, files, results, text]), paths)
+            text += index.render(self._reading.names, room, "\n".join([visible, plan, files, results, text]), paths)
         return MemoryText(plan, files, results, text.removesuffix("\n"))
