@@ -10,7 +10,7 @@ else:
 __all__ = ["compressed", "decompressed", "zstd"]
 
 _MARK = b"\x28\xb5\x2f\xfd"
-_SMALLEST = 8_192  # bytes: a smaller value saves a page at most
+_SMALLEST = 1_024  # bytes: a smaller value shrinks little, and shares its page with others
 _LEVEL = 1
 
 

@@ -5,7 +5,7 @@ import hmac
 import os
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -117,21 +117,30 @@ async def serving(options: Options, listener: socket.socket | None = None) -> As
         routes = Routes(engine, ResponsesApi(engine, cache_bytes), router, policies, options.door)
         proxy = Proxy(origin_of(listener), router, store, engine, token_for(options, store))
         runner = web.AppRunner(
-            _application(proxy, routes, options.grace),
+            _application(proxy, routes),
             access_log=None,
             handler_cancellation=True,
             auto_decompress=False,
             read_bufsize=1 << 22,
             max_field_size=1 << 16,
-            shutdown_timeout=options.grace,
+            shutdown_timeout=options.grace / 2,  # aiohttp waits this long twice before it cuts a response
         )
         await runner.setup()
-        stack.push_async_callback(runner.cleanup)
+        stack.push_async_callback(_stop, runner, routes)
         await web.SockSite(runner, listener, backlog=2_048).start()
         yield proxy
 
 
-def _application(proxy: Proxy, api: Routes, grace: float) -> web.Application:
+async def _stop(runner: web.AppRunner, api: Routes) -> None:
+    """WebSockets and HTTP responses get their grace side by side."""
+    draining = asyncio.create_task(api.drain())
+    try:
+        await runner.cleanup()
+    finally:
+        draining.cancel()
+
+
+def _application(proxy: Proxy, api: Routes) -> web.Application:
     app = web.Application()
     app.router.add_route("*", "/v1/responses", api.handle)
     app.router.add_route("*", "/v1/{path:.*}", api.handle)
@@ -140,10 +149,4 @@ def _application(proxy: Proxy, api: Routes, grace: float) -> web.Application:
     app.router.add_get("/", to_dashboard)
     app.add_subapp("/ui/", dashboard(proxy.store, proxy.token))
     app.router.add_route("*", "/{path:.*}", api.handle)
-
-    async def drain(app: web.Application) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(api.drain(), grace)
-
-    app.on_shutdown.append(drain)
     return app
