@@ -66,7 +66,8 @@ async def test_workers_share_checkpoints_chains_summaries_and_totals(serve, upst
     while total(await samples(server), "foldline_stalls_total") < stalls + 2:  # noqa: ASYNC110
         await asyncio.sleep(0.02)
     gate.opened.set()
-    assert len({reply.headers["x-foldline-window"] for reply in await both} - set(windows)) == 1
+    # They share the summary. Each sizes the rest by the token ratio that it has seen, so the ids may differ.
+    assert {reply.headers["x-foldline-window"] for reply in await both}.isdisjoint(windows)
     assert (len(upstream.summaries), upstream.refusals) == (paid + 1, [])
 
     for session in sessions:

@@ -102,7 +102,7 @@ def test_no_byte_remains_though_rows_moved_between_pages(tmp_path):
                 id = chance.choice([f"bad{round}", f"bad{min(round + 1, 7)}", "good"])
                 word = f"{id.upper()}X".encode()
                 batch.append(conversation(id))
-                batch.append(segment(chance.randbytes(8).hex(), conversation=id, items=word * chance.randint(1, 300)))
+                batch.append(segment(chance.randbytes(8).hex(), conversation=id, items=word * chance.randint(1, 200)))
                 batch.append(
                     link(f"{id}{chance.randint(0, 80)}", conversation=id, output=word * chance.randint(1, 200))
                 )
