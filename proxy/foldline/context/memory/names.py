@@ -37,10 +37,14 @@ _UNSPACED_NAME = re.compile(
 _GLUED_PROSE = re.compile(rf"^[{UNSPACED}]*[\u3040-\u309f](?=[A-Za-z./])")
 _ASCII_RUN = re.compile(r"[\w./@~-]+", re.ASCII)
 _DEFINITION = re.compile(
-    r"\b(?:def|class|func|fn|function|type|interface|struct|enum|trait) (?:\([^()\n]{0,80}\) )?(?!func\b)(\w{4,80})"
+    r"(?:def|class|func|fn|function|type|interface|struct|enum|trait) (?:\([^()\n]{0,80}\) )?(?!func\b)(\w{4,80})"
     r"(?= ?[(<{:=\[]| struct| interface| extends)"
 )
-_FIELD = re.compile(r"^[ \d]{0,8}[→:+]?[ \t]{1,24}(?:self\.|readonly )?(\w{3,60})(?:\??: | = | {1,40}[\w*\[])", re.M)
+_WORD_START = re.compile(r"\b")
+_FIELD = re.compile(
+    r"\n(?:[ \d]{0,8}+[→:+]| {0,7}+\d{1,8}+)?+[ \t]{1,32}+"  # any line number, and the indent
+    r"(?:self\.|readonly )?(\w{3,60}+)(?:\??: | = | {1,40}+[\w*\[])"
+)
 _LINE_RANGE = re.compile(r"\d{3}-\d{3}")
 _MEMBER = re.compile(r"\.?[^\W\d]\w*(?:\.[^\W\d]\w*)+")
 _FILE_NAME = re.compile(
@@ -165,8 +169,8 @@ class Names:
 
     def _note(self, text: str, weight: float, home: str, certain: Iterable[str] = ()) -> None:
         text = ends(text, _SCANNED)
-        defined = {match[1]: self._file_of(text, match.start()) or home for match in _DEFINITION.finditer(text)}
-        self._fields.update(_FIELD.findall(text) if home else ())
+        defined = {match[1]: self._file_of(text, match.start()) or home for match in _definitions(text)}
+        self._fields.update(_FIELD.findall(f"\n{text}") if home else ())
         sure = dict.fromkeys(islice(certain, _MOST_PER_TEXT))
         found = dict.fromkeys(islice(chain(sure, defined, self.find(text)), _MOST_PER_TEXT))
         members = (name.rpartition(".")[2] for name in found if "." in name and _MEMBER.fullmatch(name))
@@ -190,6 +194,11 @@ class Names:
         start = max(at - 300, 0)
         hit = _GREP_HIT.match(text, max(text.rfind("\n", start, at) + 1, start))
         return resolve(self.folder, hit[1]) if hit else ""
+
+
+def _definitions(text: str) -> Iterator[re.Match[str]]:
+    """The start of a word is checked here, since a pattern that begins with letters is found twice as fast."""
+    return (match for match in _DEFINITION.finditer(text) if _WORD_START.match(text, match.start()))
 
 
 def _is_prose(name: str, entry: Name) -> bool:

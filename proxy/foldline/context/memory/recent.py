@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from foldline.context.memory import text_actions
 from foldline.context.memory.intents import intent_of
@@ -11,6 +12,7 @@ from foldline.formats.calls import Call, Redact, Result, arguments_of
 from foldline.formats.items import Item, Kind
 
 _FURTHEST_CALL = 5_000  # items before its result
+_ENTRIES = (Kind.RESULT, Kind.HOSTED, Kind.USER, Kind.ASSISTANT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,13 @@ class Recent:
             else:
                 self._unread -= 1
                 self._parsed += reversed(self._read(self._unread))
+
+    def messages(self, within: int) -> Iterator[Message]:
+        """Those among the newest `within` results and messages. It parses no call."""
+        newest = (at for at in reversed(range(self._length)) if self._at(at).kind in _ENTRIES)
+        for at in islice(newest, within):
+            if self._at(at).kind in (Kind.USER, Kind.ASSISTANT):
+                yield from (entry for entry in self._read(at) if isinstance(entry, Message))
 
     def _at(self, position: int) -> Item:
         return self._items[position].referent or self._items[position]

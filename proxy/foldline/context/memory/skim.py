@@ -15,12 +15,13 @@ from foldline.formats.items import Item, Kind
 CLOSELY_READ = 300  # calls: five times as many commands as a memory holds
 _RESULT_START = 800  # bytes: where a refusal or a job's id would be
 _COMMAND = re.compile(rb'"c(?:md|ommand)\\?": ?(?:\\?"|\[)')
+# Each choice starts with a fixed letter, which makes the search several times quicker.
 _LASTING = re.compile(
-    rb">|\\u003[eE]|(?:rm|mv|cp|tee|touch)\W|-p?i|\*\*\* |\+\+\+ "  # it may change a file
+    rb">|\\u003[eE]|rm\W|mv\W|cp\W|tee\W|touch\W|-p?i|\*\*\* |\+\+\+ "  # it may change a file
     rb"|\.md|rules|pwd"
-    rb'|(?:ath|ile|ile_?[nN]ame)s?\\?"|rogress|approval'  # another tool, or a to-do list that rides along
+    rb'|aths?\\?"|ile(?:_?[nN]ame)?s?\\?"|rogress|approval'  # another tool, or a to-do list that rides along
 )
-_FOLDER = re.compile(rb"work(?:dir|ing)|cwd", re.I)
+_FOLDER = re.compile(rb"ork_?(?:[dD]ir|ing)|wd")
 _NAMES_USER = re.compile(rb'user(?!",)')  # not as a message's role
 _NAMES_JOB = re.compile(rb'id(?:(?<=\Wid)|(?<=\Wpid))(?::? |\\")|id(?:(?<=_id)|(?<=sessionid)|(?<=jobid))\\"')
 
