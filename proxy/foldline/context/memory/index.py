@@ -7,6 +7,7 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Set
+from functools import cache
 
 from foldline.codec import tokens
 from foldline.context.memory import names
@@ -39,15 +40,15 @@ def _choose(known: names.Names, budget: int, visible: str, listed: Set[str]) -> 
         name: _place(known, name) for name in best if "." not in name or resolve(known.folder, name) not in listed
     }
     costs = {name: tokens.count(f" {spelling}") for name, (_, spelling) in places.items()}
-    groups = {heading for heading, _ in places.values()}
-    heading_costs = {heading: tokens.count(f"- {_short(known, heading, listed)}:\n") for heading in groups}
+    heading_cost = cache(lambda heading: tokens.count(f"- {_short(known, heading, listed)}:\n"))
     worth = {name: ranks[name] / costs[name] ** _COST_POWER for name in places}
     chosen: dict[str, int] = {}
     headings: set[str] = set()
     for name in sorted(worth, key=worth.__getitem__, reverse=True):
         heading, spelling = places[name]
-        cost = costs[name] + (0 if heading in headings else heading_costs[heading])
-        if name in shown or cost > budget:
+        if name in shown or costs[name] > budget:
+            continue
+        if (cost := costs[name] + (0 if heading in headings else heading_cost(heading))) > budget:
             continue
         budget -= cost
         headings.add(heading)

@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain, islice
-from typing import NamedTuple
 
 from foldline.context.memory.intents import PATCHED_FILE
 from foldline.context.memory.outcomes import CallResult, ends
@@ -69,18 +69,19 @@ _STANDARD_MODULES = frozenset(
 _ENTRY_COST = 200  # characters
 
 
-class Name(NamedTuple):
+@dataclass(slots=True)
+class Name:
     """The score of one path, symbol or id in the name index."""
 
-    weight: float  # the sum of its mentions, with older ones counting less
-    last: int  # the clock at its latest mention
-    used: bool  # the model or the user wrote it, as opposed to a tool
-    home: str  # the file that a symbol belongs to
-    defined: bool  # it was seen being defined there
-    certain: bool  # it was an id, a path or a word of a command line
+    weight: float = 0  # the sum of its mentions, with older ones counting less
+    last: int = 0  # the clock at its latest mention
+    used: bool = False  # the model or the user wrote it, as opposed to a tool
+    home: str = ""  # the file that a symbol belongs to
+    defined: bool = False  # it was seen being defined there
+    certain: bool = False  # it was an id, a path or a word of a command line
 
 
-_UNSEEN = Name(weight=0.0, last=0, used=False, home="", defined=False, certain=False)
+_UNSEEN = Name()
 
 
 def _names_in(token: str) -> list[str]:
@@ -94,7 +95,8 @@ def _names_in(token: str) -> list[str]:
 
 
 def find(text: str, names_in: Callable[[str], list[str]] = _names_in) -> Iterator[str]:
-    words = _TOKEN.findall(_COLOUR.sub(" ", _DIFF_SIDES.sub(" ", text)))
+    distinct = dict.fromkeys(_COLOUR.sub(" ", _DIFF_SIDES.sub(" ", text)).split())  # this halves the text to search
+    words = _TOKEN.findall(" ".join([run for run in distinct if len(run) >= _SHORTEST]))
     return chain.from_iterable(map(names_in, dict.fromkeys(words)))
 
 
@@ -178,16 +180,12 @@ class Names:
             gain = max(weight, _DEFINED) if name in defined else weight
             if name not in sure and ("-" in name or "/" in name) and _MAY_BE_PROSE.fullmatch(name):
                 gain = _DOUBTFUL
-            old = self.scores.get(name, _UNSEEN)
-            faded = old.weight * 0.5 ** ((self.clock - old.last) / _HALF_LIFE)
-            place = defined.get(name) or old.home or home
-            facts = (
-                old.used or (gain > _SEEN and weight > _SEEN),
-                place,
-                old.defined or name in defined,
-                old.certain or name in sure,
-            )
-            self.scores[name] = Name(gain + faded, self.clock, *facts)
+            entry = self.scores.get(name) or self.scores.setdefault(name, Name())
+            entry.weight = gain + entry.weight * 0.5 ** ((self.clock - entry.last) / _HALF_LIFE)
+            entry.last, entry.home = self.clock, defined.get(name) or entry.home or home
+            entry.used |= gain > _SEEN and weight > _SEEN
+            entry.defined |= name in defined
+            entry.certain |= name in sure
 
     def _file_of(self, text: str, at: int) -> str:
         """The file named at the start of the line, as search tools print it."""
