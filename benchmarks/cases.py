@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from statistics import median, quantiles
@@ -72,6 +73,19 @@ async def cold(target, size, repeats, output=histories.code):
         times.append(await conversation.step())
     later = [await conversation.step() for _ in range(2 * repeats)]
     return {"cold step, ms": median(times), "next steps, ms": median(later), "peak, MB": target.megabytes("VmHWM")}
+
+
+async def moved(target, size, repeats):
+    """The first step on a process that has only the store. The peer keeps no state, so it takes an ordinary one."""
+    conversation, times = await _warmed(target, history(0, size=size)), []
+    for _ in range(max(repeats // 2, 1)):
+        await asyncio.sleep(0.5)  # for the last batch
+        async with target.replica() if target.replica else nullcontext(target) as other:
+            await _warmed(other, history("warm", size=KB))
+            conversation.move_to(other)
+            times.append(await conversation.step())
+            await asyncio.sleep(0.5)
+    return {"step, ms": median(times)}
 
 
 async def compacting(target, size, repeats, summary_ms=0):
@@ -230,6 +244,7 @@ CASES = {
     "compact": Case("a step that waits for a summary, less its 200 ms", _SLOW_SUMMARY, 300 * KB, ("direct", "tenth")),
     "compact-now": Case("the same, with a summary that takes no time", compacting, 300 * KB, ("direct", "tenth")),
     "long": Case("a conversation of 5,000 steps", long_life, 5_000, ()),
+    "restart": Case("10 MB with a checkpoint, on a new process", moved, 10 * MB, ("peer",)),
     "recall": Case("a recall in 10 MB", recall, 10 * MB, ("tenth",)),
     "crowd": Case("200 conversations of 300 KB at once", crowd, 200),
     "crowd-2": Case("the same, on two workers", crowd, 200, ("direct",), options=("--workers", "2")),

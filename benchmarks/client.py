@@ -31,6 +31,9 @@ class Conversation:
     def body(self):
         return b'%b,"input":[%b]}' % (orjson.dumps(_FIELDS | _STYLES[self._style] | self._previous)[:-1], self._items)
 
+    def move_to(self, target):
+        self._target = target
+
     def add(self, items):
         self._items += b",".join([b"", *items])
 

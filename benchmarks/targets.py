@@ -10,8 +10,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -33,6 +35,7 @@ class Target:
     ready_ms: float | None = None
     is_foldline: bool = False
     folder: str = ""  # holds its SQLite store
+    replica: Callable | None = None  # starts another process on that store
 
     def megabytes(self, field="VmRSS"):
         return sum(int(re.search(rf"{field}:\s*(\d+)", text)[1]) for text in self._of_processes("status")) / 1024
@@ -102,16 +105,17 @@ async def direct(origin, case):
 
 
 @asynccontextmanager
-async def foldline(origin, case):
+async def foldline(origin, case, folder=None):
     async with AsyncExitStack() as stack:
-        folder, port = stack.enter_context(tempfile.TemporaryDirectory()), free_port()
+        folder, port = folder or stack.enter_context(tempfile.TemporaryDirectory()), free_port()
         store = stack.enter_context(_postgres()).new_database() if case.postgres else f"{folder}/store.db"
         options = ["--upstream", f"{origin}/v1", "--port", port, "--store", store, "--window", case.window]
         command = [FOLDLINE, "intercept" if case.intercepts else "serve", *options, *case.options]
         pid, ready_ms = await stack.enter_async_context(_running(command, port, XDG_DATA_HOME=folder))
         own = f"http://127.0.0.1:{port}"
         session = await stack.enter_async_context(_session(proxy=own if case.intercepts else None))
-        yield Target(f"{origin if case.intercepts else own}/v1", session, pid, ready_ms, True, folder)
+        replica = partial(foldline, origin, case, folder)
+        yield Target(f"{origin if case.intercepts else own}/v1", session, pid, ready_ms, True, folder, replica)
 
 
 def _postgres():
