@@ -14,7 +14,11 @@ from foldline.formats.items import Item, Kind
 
 CLOSELY_READ = 300  # calls: five times as many commands as a memory holds
 _RESULT_START = 800  # bytes: where a refusal or a job's id would be
-_COMMAND = re.compile(rb'"c(?:md|ommand)\\?": ?(?:\\?"|\[)')
+_ARGUMENTS = re.compile(rb'"(?:arguments|input|action)": ?')
+# A command among the arguments themselves, not nested or quoted in one. They are an object, or a string that holds one.
+_COMMAND = re.compile(
+    rb'\{[^{\[]*?(?<!\\)"c(?:md|ommand)": ?\[? ?"[^"]|"\{[^{\[]*?(?<!\\)\\"c(?:md|ommand)\\": ?\[? ?\\"(?!\\")'
+)
 # Each choice starts with a fixed letter, which makes the search several times quicker.
 _LASTING = re.compile(
     rb">|\\u003[eE]|rm\W|mv\W|cp\W|tee\W|touch\W|-p?i|\*\*\* |\+\+\+ "  # it may change a file
@@ -22,7 +26,7 @@ _LASTING = re.compile(
     rb'|aths?\\?"|ile(?:_?[nN]ame)?s?\\?"|rogress|approval'  # another tool, or a to-do list that rides along
 )
 _FOLDER = re.compile(rb"ork_?(?:[dD]ir|ing)|wd")
-_NAMES_USER = re.compile(rb'user(?!",)')  # not as a message's role
+_NAMES_USER = re.compile(rb'user(?!(?<="user)")')  # not as a message's role
 _NAMES_JOB = re.compile(rb'id(?:(?<=\Wid)|(?<=\Wpid))(?::? |\\")|id(?:(?<=_id)|(?<=sessionid)|(?<=jobid))\\"')
 
 
@@ -35,22 +39,34 @@ def record_all(state: State, items: Sequence[Item], redact: Redact) -> None:
 
 
 def _skim(state: State, items: Sequence[Item], redact: Redact) -> None:
-    results = {item.call_id: item for item in items if item.kind is Kind.RESULT and item.call_id}
-    passed: set[str] = set()
-    for item in items:
-        if item.kind is Kind.CALL and _is_passing(state, item, results.get(item.call_id)):
-            passed.add(item.call_id)
-            state.clock += 1
-        elif item.kind is Kind.RESULT and item.call_id in passed:
-            passed.remove(item.call_id)
+    results = _results(items)
+    passed: set[int] = set()
+    for at, item in enumerate(items):
+        if at in results and _is_passing(state, item, items[results[at]]):
+            passed.add(results[at])
+            state.clock, state.action = state.clock + 1, ""
+        elif at in passed:
             # That command may have mended an error, or ended otherwise than it did the last time.
             state.failures, state.commands, state.views = {}, {}, {}
         else:
             update.record(state, item, redact)
 
 
-def _is_passing(state: State, call: Item, result: Item | None) -> bool:
-    if not (result and _COMMAND.search(call.raw)) or _LASTING.search(call.raw):
+def _results(items: Sequence[Item]) -> dict[int, int]:
+    """The position of each call's result, by the call's. Some servers use an id again at each step."""
+    calls: dict[str, int] = {}
+    results = {}
+    for at, item in enumerate(items):
+        if item.kind is Kind.CALL and item.call_id:
+            calls[item.call_id] = at
+        elif item.kind is Kind.RESULT and item.call_id in calls:
+            results[calls.pop(item.call_id)] = at
+    return results
+
+
+def _is_passing(state: State, call: Item, result: Item) -> bool:
+    arguments = _ARGUMENTS.search(call.raw)
+    if not (arguments and _COMMAND.match(call.raw, arguments.end())) or _LASTING.search(call.raw):
         return False
     if not state.folder_stated and _FOLDER.search(call.raw):
         return False
