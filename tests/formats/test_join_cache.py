@@ -78,3 +78,18 @@ def test_only_the_newest_step_is_joined_again():
         counts.append(0)
         assert cache.joined(items, join) == [item.raw for item in items]
     assert max(counts) == 3
+
+
+def test_a_join_that_fails_costs_the_next_request_nothing():
+    chat, cache = FORMATS["chat"], JoinCache()
+    items, other = ([chat.message(text), chat.message("Done.", "assistant")] for text in ("Go on.", "Too large."))
+
+    def join(run):
+        if other[0] in run:
+            raise MemoryError
+        return [item.raw for item in run]
+
+    cache.joined(items, join)
+    with pytest.raises(MemoryError):
+        cache.joined(other, join)
+    assert cache.joined(items, join) == [item.raw for item in items]

@@ -23,11 +23,12 @@ class JoinCache:
 
     def joined(self, items: list[Item], join: Join, keep_together: int = 0) -> list[bytes]:
         """The same as `join(items)`. The first `keep_together` items are never joined apart."""
-        done = len(self._items)
+        done, messages = len(self._items), self._messages
         if not (join is self._join and done >= keep_together and items[:done] == self._items and _answers(items, done)):
-            self._join, self._messages, done = join, [], 0
+            messages, done = [], 0
         end = next((at for at in range(len(items) - 1, max(done, keep_together - 1), -1) if _answers(items, at)), done)
-        self._items, self._messages = items[:end], self._messages + join(items[done:end])
+        # All at once, so that a join that fails leaves the cache whole.
+        self._join, self._items, self._messages = join, items[:end], messages + join(items[done:end])
         return self._messages + join(items[end:])
 
 
