@@ -1,8 +1,10 @@
 """One conversation stays one: across a new credential, the client's housekeeping and its own compaction."""
 
+import asyncio
 import copy
 import random
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -272,6 +274,29 @@ async def test_a_restart_stores_only_the_marks_that_are_missing(start, upstream,
     outputs(client)[0]["output"] = CLEARED
     await client.step(20)
     assert [each.turns for each in await conversations(running)] == [10]
+
+
+async def test_marks_do_not_queue_for_a_slow_store_one_write_each(start, upstream, monkeypatch):
+    """Each that waits holds its request's body, and holds up every history that is looked up by its outline."""
+    monkeypatch.setattr("foldline.state.marks._HEAVY_BYTES", 0)
+    upstream.script = plain_call
+    running, client = await start("history")
+    await work(client, 2, tokens=20)
+    await running.flush()
+    commit, released, writes = running.store.commit, threading.Event(), []
+
+    def slow_commit(records):
+        released.wait(5)
+        writes.append(records)
+        commit(records)
+
+    monkeypatch.setattr(running.store, "commit", slow_commit)
+    await work(client, 10, tokens=20)
+    await asyncio.sleep(0.05)
+    released.set()
+    await running.flush()
+    assert count(running, "history_hashes") == 12
+    assert len(writes) < 6
 
 
 def reminder(text):

@@ -22,7 +22,7 @@ _ANSWER_SECONDS = 0.01  # for the answer to end before a thread competes with it
 
 
 class MarkWriter:
-    """A few marks are made at once. Many are made in a thread, after the answer, and no request waits for them."""
+    """A few marks are made at once. Many are made in a thread after the answer; only a look-up waits for them."""
 
     def __init__(self, store: AsyncStore) -> None:
         self._store = store
@@ -57,7 +57,9 @@ class MarkWriter:
             faults.report("request_failed", error)
             return place
         if request.store_generation == self._store.generation:  # or its conversation may have been lost
-            await self._store.commit(hashes)
+            self._store.note(hashes)
+            if not earlier:  # with a write for each, the queue would grow for as long as the store is slow
+                await self._store.commit()
         return place
 
     async def _stored_place(self, request: Request) -> TracePoint | None:
