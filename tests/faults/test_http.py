@@ -148,3 +148,9 @@ async def test_calls_go_through_the_networks_proxy_with_its_credential(raw, prox
     for head in raw.heads:
         assert head.startswith(b"POST http://127.0.0.2:9/v1/responses HTTP/1.1\r\nHost: 127.0.0.2:9\r\n")
         assert head.count(base64.b64encode(b"me:pass")) == 1
+
+
+async def test_a_relayed_answer_survives_a_control_character_in_a_header(raw, client):
+    raw.script = [sized(b"{}", b"x-odd: a\x01b\r\n")]
+    async with client.session.get(f"{client.url}/files") as answer:
+        assert (answer.status, answer.headers["x-odd"]) == (200, "a b")

@@ -82,7 +82,7 @@ def test_redacted_text_is_never_stored():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_reading_ahead_makes_no_difference(seed):
     chance, file = random.Random(seed), "\n".join(f"value_{n} = compute({n})" for n in range(40))
-    steps = [random_history(seed * 100 + n, 3) for n in range(15)]
+    steps = [random_history(seed * 100 + n, 6) for n in range(20)]
     steps += [run(f"cat app{n}.py", file) for n in range(6)] + [run("git stash")] * (seed % 2)
     steps += [tool("edit", {"path": f"app{n}.py", "old": "value_7 =", "new": "seventh ="}, "ok") for n in range(6)]
     chance.shuffle(steps)
@@ -92,7 +92,7 @@ def test_reading_ahead_makes_no_difference(seed):
 
     def text(read_to):
         reading = Reading(items[:read_to], state.folder, str, in_hand=8_000, names=1_000)
-        reading.recent.set_aside()
+        reading.set_aside()
         reading.catch_up(items, str)
         return MemoryWriter(state, reading, fold).write(budgets, "")
 

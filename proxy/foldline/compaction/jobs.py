@@ -31,7 +31,9 @@ from foldline.store.records import Draft
 _MEMORY_KEY_MARKER = 4_000  # hashed into a job's key; released stores' drafts are found only with this value
 _LEASE_SECONDS, _RENEW_SECONDS, _POLL_SECONDS = 5, 1.5, 0.05
 _DRAFT_SECONDS = 86_400
-_JOB_BYTES = 4 << 20  # a full memory and a reading, as Python objects
+_MEMORY_BYTES = 2 << 20  # a full one, as Python objects
+_READING_BYTES = 400  # for each token of the budget for files in hand
+_FEWEST_JOBS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,7 @@ class Job:
     candidates: list[Candidate]
     is_waiting_for_model: bool
     read_ahead: tuple[Reading, bytes, int] | None = None  # with the digest and the position that it reaches
+    weight: int = _MEMORY_BYTES
     hook_wait_over: asyncio.Event = field(default_factory=asyncio.Event)
     task: "asyncio.Task[JobResult]" = field(init=False)
 
@@ -98,7 +101,10 @@ class Jobs:
     def __init__(self, fallback: Fallback, hooks: Hooks, store: AsyncStore, cache_bytes: int) -> None:
         self._fallback, self._hooks, self._store = fallback, hooks, store
         # A job that is pushed out loses only its memory, since its draft is in the store.
-        self._jobs: TTLCache[tuple[str, bytes], Job] = TTLCache(max(cache_bytes // _JOB_BYTES, 4), 1_800)
+        room = max(cache_bytes, _FEWEST_JOBS * _MEMORY_BYTES)
+        self._jobs: TTLCache[tuple[str, bytes], Job] = TTLCache(
+            room, 1_800, getsizeof=lambda job: min(job.weight, room // _FEWEST_JOBS)
+        )
         self._running: set[asyncio.Task[JobResult]] = set()
 
     def find(self, history: History, recipe: str, folds: FoldPoints) -> Job | None:
@@ -110,6 +116,7 @@ class Jobs:
         return job is not None and job.has_failed
 
     def start(self, job: Job, prompt: Prompt, folds: FoldPoints, layout: ReplacementInput) -> Job:
+        job.weight += _READING_BYTES * layout.space.budget("in_hand") * job.is_waiting_for_model
         job.task = asyncio.create_task(self._run(job, prompt, folds, layout))
         job.task.add_done_callback(lambda task: self._ended(job, task))
         self._running.add(job.task)
@@ -144,7 +151,7 @@ class Jobs:
             pending = FoldedState.of(prompt.view).advanced(request.history, fold, request.settings, request.redact)
             if reads_ahead and fold == folds.best:
                 reading, end = layout.reading(pending.folded), max(steps.settled(request.history.items), fold)
-                reading.recent.set_aside()
+                reading.set_aside()
                 job.read_ahead = reading, request.history.digest_at(end), end
             return pending
 

@@ -126,6 +126,9 @@ class Names:
             self._note_call(entry.call, entry.intent)
             self._note_result(entry.outcome, entry.intent)
 
+    def forget_words(self) -> None:
+        self._names_in.cache_clear()
+
     def find(self, text: str) -> Iterator[str]:
         return find(text, self._names_in)
 

@@ -19,6 +19,11 @@ class Reading:
         self.files = FilesInHand(self.recent, in_hand)
         self.names = Names(self.recent, max(names * _CHARACTERS_A_TOKEN, _LEAST_CHARACTERS) if names else 0)
 
+    def set_aside(self) -> None:
+        """Lets go of all that `catch_up` can do without."""
+        self.recent.set_aside()
+        self.names.forget_words()
+
     def catch_up(self, items: Sequence[Item], redact: Redact) -> None:
         """`items` begin with those that it has read."""
         for entry in self.recent.extend(items, redact):

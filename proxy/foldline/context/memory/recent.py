@@ -12,6 +12,7 @@ from foldline.formats.calls import Call, Redact, Result, arguments_of
 from foldline.formats.items import Item, Kind
 
 _FURTHEST_CALL = 5_000  # items before its result
+_KEPT_ASIDE = 60  # entries: writing a checkpoint looks at these again
 _ENTRIES = (Kind.RESULT, Kind.HOSTED, Kind.USER, Kind.ASSISTANT)
 
 
@@ -56,8 +57,11 @@ class Recent:
         return new
 
     def set_aside(self) -> None:
-        """Lets go of the history, which may be large, and of the credentials to redact, until `extend` is called."""
+        """Lets go of the history, its older entries and the credentials to redact, until `extend` is called."""
         self._items, self._redact = (), str
+        if len(self._parsed) > _KEPT_ASIDE:
+            self._unread = self._parsed[_KEPT_ASIDE].position + 1
+            self._parsed = [entry for entry in self._parsed if entry.position >= self._unread]
 
     def __iter__(self) -> Iterator[Exchange | Message]:
         done = 0
