@@ -194,7 +194,7 @@ class Fallback:
             if request.account in self._accounts.accepted:  # the upstream bills what it was still working on
                 await self._bill(prompt, call.purpose, model, Usage(guessed))
             raise ProducerError("timeout") from None
-        self._limits.learn_from_own_call(prompt, model, estimate, outcome, is_stated=is_stated)
+        self._limits.learn_from_own_call((request.tenant, model), items, estimate, outcome, is_stated=is_stated)
         if outcome.overflow:
             metrics.OVERFLOWS.inc()
         if outcome.status < 300 and (outcome.succeeded or not outcome.overflow):

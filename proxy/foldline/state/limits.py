@@ -5,6 +5,8 @@ is learned only when a smaller resend is accepted. A lesson holds for one tenant
 that a wrong one doesn't last. A request that holds content of unknown size teaches nothing surprising.
 """
 
+from collections.abc import Sequence
+
 import structlog
 from cachetools import LRUCache, TTLCache
 
@@ -14,7 +16,7 @@ from foldline.context.budgets import TokenBudget
 from foldline.context.counting import ReportedUsage
 from foldline.context.decision import Pressure
 from foldline.context.sizes import NO_LIMIT, Size
-from foldline.formats.items import has_unseen, total_tokens
+from foldline.formats.items import Item, has_unseen, total_tokens
 from foldline.formats.outcome import Outcome
 from foldline.formats.overflow import Overflow
 from foldline.state.prompt import Ceiling, Prompt
@@ -117,10 +119,10 @@ class Limits:
         self.accepted(key, sent, reported)
 
     def learn_from_own_call(
-        self, prompt: Prompt, model: str, estimate: int, outcome: Outcome, *, is_stated: bool
+        self, key: Key, sent: Sequence[Item], estimate: int, outcome: Outcome, *, is_stated: bool
     ) -> None:
         """Only the client's own requests may overrule a stated window, or a size that has been accepted."""
-        key, is_seen = (prompt.request.tenant, model), not has_unseen(prompt.view.items())
+        model, is_seen = key[1], not has_unseen(sent)
         tokens = round(estimate * self.ratio(key))
         if (overflow := outcome.overflow) and is_seen and overflow.measure == "tokens":
             guess = self._guess(key, overflow, ReportedUsage("", "", estimate, overflow.input_tokens), tokens, 0)
