@@ -4,8 +4,8 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median, quantiles
 
@@ -133,12 +133,17 @@ async def _run(conversation, steps):
     return [await conversation.step() for _ in range(steps)]
 
 
-async def crowd(target, size, repeats):
-    conversations = [await _warmed(target, history(seed, size=300 * KB)) for seed in range(size)]
-    await asyncio.gather(*(_run(conversation, repeats) for conversation in conversations))  # every worker meets them
-    started, cpu = time.perf_counter(), target.cpu_ms()
-    await asyncio.gather(*(_run(conversation, repeats) for conversation in conversations))
-    rate, cpu = size * repeats / (time.perf_counter() - started), (target.cpu_ms() - cpu) / (size * repeats)
+async def crowd(target, size, repeats, shares_connections=False):
+    """Agents keep a connection each, and so a worker. A gateway's pool sends each step to any."""
+    async with AsyncExitStack() as stack:
+        conversations = []
+        for seed in range(size):
+            session = target.session if shares_connections else await stack.enter_async_context(targets.new_session())
+            conversations.append(Conversation(replace(target, session=session), history(seed, size=300 * KB)))
+        await asyncio.gather(*(_run(conversation, repeats) for conversation in conversations))  # to warm up
+        started, cpu = time.perf_counter(), target.cpu_ms()
+        await asyncio.gather(*(_run(conversation, repeats) for conversation in conversations))
+        rate, cpu = size * repeats / (time.perf_counter() - started), (target.cpu_ms() - cpu) / (size * repeats)
     return {"steps a second": rate, "CPU a step, ms": cpu or None, "memory, MB": target.megabytes()}
 
 
@@ -214,6 +219,7 @@ def _door(style, about, **options):
 
 
 _SMALL_CACHE = ("--cache-mb", "16")
+_POOLED = partial(crowd, shares_connections=True)
 _SLOW_SUMMARY = partial(compacting, summary_ms=200)
 CASES = {
     "2kb": Case("a short history", warm, 2 * KB, ("direct", "peer")),
@@ -248,6 +254,7 @@ CASES = {
     "recall": Case("a recall in 10 MB", recall, 10 * MB, ("tenth",)),
     "crowd": Case("200 conversations of 300 KB at once", crowd, 200),
     "crowd-2": Case("the same, on two workers", crowd, 200, ("direct",), options=("--workers", "2")),
+    "crowd-pooled": Case("the same, behind a pool", _POOLED, 200, (), options=("--workers", "2")),
     "neighbours": Case("small steps beside a cold 10 MB", neighbours, 10 * MB),
     "streams": Case("1,000 open streams", streams, 1_000, ("peer", "tenth")),
     "endurance": Case("20,000 steps, --cache-mb 16", endurance, 20_000, (), 16_000, _SMALL_CACHE),

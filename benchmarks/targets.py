@@ -90,7 +90,7 @@ async def _answers(url):
     return False
 
 
-def _session(**options):
+def new_session(**options):
     return aiohttp.ClientSession(headers=_HEADERS, connector=aiohttp.TCPConnector(limit=0), **options)
 
 
@@ -100,7 +100,7 @@ def upstream(port):
 
 @asynccontextmanager
 async def direct(origin, case):
-    async with _session() as session:
+    async with new_session() as session:
         yield Target(f"{origin}/v1", session)
 
 
@@ -113,7 +113,7 @@ async def foldline(origin, case, folder=None):
         command = [FOLDLINE, "intercept" if case.intercepts else "serve", *options, *case.options]
         pid, ready_ms = await stack.enter_async_context(_running(command, port, XDG_DATA_HOME=folder))
         own = f"http://127.0.0.1:{port}"
-        session = await stack.enter_async_context(_session(proxy=own if case.intercepts else None))
+        session = await stack.enter_async_context(new_session(proxy=own if case.intercepts else None))
         replica = partial(foldline, origin, case, folder)
         yield Target(f"{origin if case.intercepts else own}/v1", session, pid, ready_ms, True, folder, replica)
 
@@ -134,13 +134,16 @@ def _postgres():
 async def peer(given, origin, case):
     """CliffCompaction: its program, or the base URL of one that already points at this upstream."""
     if given.startswith("http"):
-        async with _session() as session:
+        async with new_session() as session:
             yield Target(given.rstrip("/"), session)
         return
     port = free_port()
     options = ["--host", "127.0.0.1", "--port", port, "--threshold", int(case.window * _PEER_THRESHOLD)]
     upstreams = ["--openai-upstream", origin, "--anthropic-upstream", origin]
-    async with _running([*shlex.split(given), "serve", *options, *upstreams], port) as started, _session() as session:
+    async with (
+        _running([*shlex.split(given), "serve", *options, *upstreams], port) as started,
+        new_session() as session,
+    ):
         yield Target(f"http://127.0.0.1:{port}/v1", session, *started)
 
 

@@ -57,6 +57,14 @@ def test_skimming_changes_nothing_that_lasts(seed):
     assert lasting(remember(items).state) == lasting(closely_read(items))
 
 
+@pytest.mark.parametrize("verb", ["rejected", "denied", "declined", "refused", "cancelled", "aborted", "interrupted"])
+@pytest.mark.parametrize("form", ["User {}", "The user has {} the call", "exec {} by user", "Command {} by the user"])
+def test_every_refusal_that_close_reading_knows_is_read(verb, form):
+    step = run("make deploy", form.format(verb), None)
+    assert remember(step, FILLER).state.decisions == closely_read(step).decisions
+    assert closely_read(step).decisions or verb in ("refused", "aborted", "interrupted")
+
+
 def test_an_error_that_a_skimmed_command_mended_is_not_listed():
     failed, passed = run("pytest 2>&1", "E   KeyError: 'sku'", 1), run("pytest", "1 passed")
     assert "KeyError" in section("Unresolved errors", failed)

@@ -26,7 +26,8 @@ _LASTING = re.compile(
     rb'|aths?\\?"|ile(?:_?[nN]ame)?s?\\?"|rogress|approval'  # another tool, or a to-do list that rides along
 )
 _FOLDER = re.compile(rb"ork_?(?:[dD]ir|ing)|wd")
-_NAMES_USER = re.compile(rb'user(?!(?<="user)")')  # not as a message's role
+# Looser than `outcomes`' own test, which reads the text once it has been parsed.
+_MAY_REFUSE = re.compile(rb"user(?: (?:has|re|de|cancel|does)|(?<=by user)|(?<=by the user))")
 _NAMES_JOB = re.compile(rb'id(?:(?<=\Wid)|(?<=\Wpid))(?::? |\\")|id(?:(?<=_id)|(?<=sessionid)|(?<=jobid))\\"')
 
 
@@ -71,4 +72,4 @@ def _is_passing(state: State, call: Item, result: Item) -> bool:
     if not state.folder_stated and _FOLDER.search(call.raw):
         return False
     start = result.raw[:_RESULT_START].lower()
-    return not (_NAMES_USER.search(start) or _NAMES_JOB.search(start))
+    return not (_MAY_REFUSE.search(start) or _NAMES_JOB.search(start))
