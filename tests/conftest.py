@@ -1,6 +1,7 @@
 """Fixtures. Every proxy that they start has the test's own loopback upstream and a store in its own folder."""
 
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -19,6 +20,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "opt_in(variable): runs only if that environment variable is set")
     config.addinivalue_line("markers", "also_through(way, **parameters): see tests/faults/conftest.py")
     config.addinivalue_line("markers", "expects_fault(*parts): may cause a fault in 'store' or in 'foldline' itself")
+
+
+def pytest_collection_finish():
+    # The SDKs that tests import make millions of objects, which every full collection would walk again.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -128,6 +128,12 @@ def test_the_summariser_is_told_which_messages_will_not_stay():
     assert what_stays(layout, 20) == "The user's messages stay, so don't repeat them."
 
 
+@pytest.mark.parametrize(("turns", "is_told"), [(2, False), (40, True)])
+def test_the_summariser_is_told_when_older_answers_will_go(turns, is_told):
+    layout = given([step for n in range(turns) for step in (said("Yes."), WORK, answer(made.filler(400, n)))])
+    assert ("Your older answers will go" in what_stays(layout, len(layout.view.history))) == is_told
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_what_is_kept_is_the_task_and_then_an_unbroken_run(seed):
     chance = random.Random(seed)

@@ -26,7 +26,7 @@ _HEADINGS = {
 # It can't reach what the client has itself dropped, or what policy redacts, so it promises no more than a search.
 _RECALL = "foldline_recall searches the folded messages and tool outputs that are still on record, word for word."
 _MARKUP = re.compile(r"<(?=/?\s*folded_)|\[(?=Foldline checkpoint)", re.IGNORECASE)
-OVERHEAD = 160  # tokens, without the sections' contents
+OVERHEAD = 150  # tokens, without the sections' contents
 
 
 def briefing(

@@ -24,6 +24,10 @@ _LEAST_TASK, _PLAN_SLACK = 100, 20
 _QUOTED, _MOST_QUOTED = 50, 4  # characters of a message that the summariser is told of, and how many such
 _LOADED_TOOLS, _LOADED_TOOLS_OF_ROOM = 0.15, 0.25  # of the window, and of what unanswered input leaves of it
 _ESSENTIAL = 0.15  # of the window: what the user's words and the summary hold on to against a large step
+_ANSWERS_GO = (
+    ' Your older answers will go, so say what the user\'s short replies, such as "yes" or "option 2", agreed to, and '
+    "what you explained or advised that they may come back to."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,11 +190,16 @@ def _of_memory(parts: Allowances) -> MemoryBudgets:
 
 
 def what_stays(given: ReplacementInput, fold: int) -> str:
-    """Tells a summariser which of the user's messages a fold at `fold` keeps, so that it carries the others."""
+    """Tells a summariser what a fold at `fold` keeps of the dialogue, so that it carries the rest."""
     # The summary is yet to be made, so room is left for a usual one. The memory's parts count as full.
     messages, space = user_messages.sort_messages(given.view.history.items[:fold], given.settings.injected), given.space
     needs = replace(_needs_of(messages, given), summary=space.budget("summary") // 2, in_hand=space.usable)
-    user = dialogue.of_user(messages.dialogue, space.parts(needs).user_messages, given.recall)
+    allowed = space.parts(needs)
+    user = dialogue.of_user(messages.dialogue, allowed.user_messages, given.recall)
+    return _what_the_user_keeps(messages, user) + _ANSWERS_GO * (needs.answers > allowed.answers)
+
+
+def _what_the_user_keeps(messages: SortedMessages, user: dialogue.Selection) -> str:
     if not (user.dropped or user.shortened):
         return "The user's messages stay, so don't repeat them."
 
