@@ -56,30 +56,34 @@ class Database(ABC):
         """A table with `digests` in its `column1`, and what to bind to it."""
 
     @abstractmethod
-    def damage(self) -> list[str]:
-        """What the database's own integrity check finds."""
-
-    # From here to `was_dropped`, a dialect overrides only what its database needs.
-
     def prepare(self) -> None:
         """Sets what must be set before the first table is made."""
 
+    @abstractmethod
     def lock(self, transaction: "Transaction", key: str) -> None:
         """Makes other writers that name `key` wait for the end of `transaction`."""
 
+    @abstractmethod
     def lock_shared(self, transaction: "Transaction", keys: Sequence[str]) -> None:
         """A shared lock on each of `keys`. It conflicts only with `lock` on the same key."""
 
+    @abstractmethod
     def lift_timeouts(self, transaction: "Transaction") -> None:
         """Lets `transaction` take as long as it needs."""
 
+    @abstractmethod
     def shrink(self) -> None:
         """Gives back the space of deleted rows, without holding up writers."""
 
+    @abstractmethod
     def scrub(self) -> None:
         """Removes what remains of deleted rows, as far as this database allows."""
 
-    def exclude_writers(self, transaction: "Transaction") -> None:
+    @abstractmethod
+    def damage(self) -> list[str]:
+        """What the database's own integrity check finds."""
+
+    def exclude_writers(self, transaction: "Transaction") -> None:  # noqa: B027
         """Waits for every transaction that has called `check_key`, and makes later ones wait there."""
 
     def rewrite(self, tables: Sequence[str]) -> None:

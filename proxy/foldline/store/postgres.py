@@ -26,11 +26,7 @@ _BAD_URL = "the store's URL is not valid: write postgresql://user:password@host/
 
 
 class Postgres(Database):
-    """A PostgreSQL database that several machines share. Writers exclude each other with advisory locks.
-
-    It is used as its administrator made it, and autovacuum gives space back. Nothing is scrubbed: dead rows last until
-    the server vacuums them, and in its WAL and backups (see docs/store.md).
-    """
+    """A PostgreSQL database that several machines share. Writers exclude each other with advisory locks."""
 
     errors = (psycopg.Error,)
     begin_write = "BEGIN ISOLATION LEVEL READ COMMITTED"
@@ -78,6 +74,9 @@ class Postgres(Database):
     def was_dropped(self, connection: Any) -> bool:
         return bool(connection.broken)
 
+    def prepare(self) -> None:
+        """The database is used as its administrator made it."""
+
     def lock(self, transaction: Transaction, key: str) -> None:
         transaction.run("SELECT pg_advisory_xact_lock(?)", _lock_number(key))
 
@@ -87,6 +86,12 @@ class Postgres(Database):
 
     def lift_timeouts(self, transaction: Transaction) -> None:
         transaction.run(_NO_TIMEOUTS)
+
+    def shrink(self) -> None:
+        """Autovacuum does this."""
+
+    def scrub(self) -> None:
+        """Dead rows last until the server vacuums them, and in its WAL and backups: see docs/store.md."""
 
     def exclude_writers(self, transaction: Transaction) -> None:
         transaction.run("LOCK TABLE foldline IN ACCESS EXCLUSIVE MODE")

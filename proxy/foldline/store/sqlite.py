@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from foldline.errors import ConfigError, StoreError
-from foldline.store.database import Database
+from foldline.store.database import Database, Transaction
 
 _BUSY_SECONDS = 2
 _PATIENCE_SECONDS = 20
@@ -18,10 +18,7 @@ _PRAGMAS = "PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON; PRAGMA journal_s
 
 
 class Sqlite(Database):
-    """A SQLite file that only its owner can read. It has one writer at a time, so it needs no other locks.
-
-    A transaction that has begun has no timeout to lift.
-    """
+    """A SQLite file that only its owner can read. It has one writer at a time, so it needs no other locks."""
 
     errors = (sqlite3.Error, OverflowError)
     begin_write = "BEGIN IMMEDIATE"
@@ -69,6 +66,15 @@ class Sqlite(Database):
         with suppress(PermissionError):  # an empty file that its owner made for us
             self.path.chmod(0o600)  # the WAL takes its mode from here
         self._patiently(lambda: self._script("PRAGMA auto_vacuum=INCREMENTAL; PRAGMA journal_mode=WAL"))
+
+    def lock(self, transaction: Transaction, key: str) -> None:
+        """There is only ever one writer."""
+
+    def lock_shared(self, transaction: Transaction, keys: Sequence[str]) -> None:
+        """There is only ever one writer."""
+
+    def lift_timeouts(self, transaction: Transaction) -> None:
+        """A transaction that has begun has none."""
 
     def shrink(self) -> None:
         for _ in range(0, self.rows("PRAGMA freelist_count")[0][0], _SHRINK_PAGES):
