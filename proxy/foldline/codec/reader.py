@@ -95,4 +95,5 @@ class Reader:
                 jsonio.check_values(self._data, self._start)
             # The rest needs no counting if it couldn't pass the limit with a value in every byte.
             rest = len(self._data) - self._counted_to
-            self._is_checked = not 0 <= jsonio.MAX_VALUES - self._most_values < rest
+            room = jsonio.MAX_VALUES - self._most_values
+            self._is_checked = room < 0 or rest <= room

@@ -36,7 +36,7 @@ def read_request(body: bytes, format: Format, sketches: Sequence[Sketch] = ()) -
                 reader.skip(item.size)
                 spans.append(ItemSpan(item, reader.at))
             else:
-                _read_element(reader, format, spans)
+                spans.extend(_read_element(reader, format))
 
     envelope = _read_fields(body, format, read_history)
     return envelope, spans if envelope.history_at else []
@@ -47,10 +47,9 @@ def read_envelope(body: bytes, format: Format, before: Envelope | None = None) -
     return _read_fields(body, format, _skip_elements, before)
 
 
-def _read_element(reader: Reader, format: Format, spans: list[ItemSpan]) -> None:
+def _read_element(reader: Reader, format: Format) -> list[ItemSpan]:
     value, raw = reader.value()
-    for item in format.split(raw, jsonio.check_depth(value, raw)):
-        spans.append(ItemSpan(item, reader.at))
+    return [ItemSpan(item, reader.at) for item in format.split(raw, jsonio.check_depth(value, raw))]
 
 
 def _skip_elements(reader: Reader, before: int = 0) -> None:
@@ -94,9 +93,7 @@ def read_items(body: bytes, format: Format, at: int, *, resumed: bool = False) -
     reader = Reader(body, at)
     for count, _ in enumerate(reader.entries(b"]", resumed=resumed)):
         check_count(count)
-        spans: list[ItemSpan] = []
-        _read_element(reader, format, spans)
-        yield from spans
+        yield from _read_element(reader, format)
 
 
 def check_count(items: int) -> None:

@@ -1,5 +1,7 @@
 """Requests about a stored response or conversation, where Foldline's own record bears on the answer."""
 
+from collections.abc import Sequence
+
 from foldline.codec import jsonio
 from foldline.engine.engine import Engine
 from foldline.errors import ApiError
@@ -27,7 +29,7 @@ class StoredResponses:
         self._engine, self._chains, self._conversations, self._background = engine, chains, conversations, background
 
     async def serve(
-        self, method: str, caller: Caller, parts: list[str], path: str, *, streams: bool
+        self, method: str, caller: Caller, parts: Sequence[str], path: str, *, streams: bool
     ) -> tuple[int, Headers, bytes] | str:
         """The whole answer, or else the path to pass the request on to. `parts` are the path's, decoded."""
         account = self._engine.resolver.identify(caller).account
@@ -50,7 +52,7 @@ class StoredResponses:
         return status, headers, body if shown == outcome.response else jsonio.dumps(shown)
 
     async def _delete(
-        self, caller: Caller, account: str, parts: list[str], path: str, link: Link | None
+        self, caller: Caller, account: str, parts: Sequence[str], path: str, link: Link | None
     ) -> tuple[int, Headers, bytes]:
         """Foldline's copy is gone before the client hears that the upstream's is."""
         store, answer = self._engine.store, await caller.pass_on("DELETE", path)

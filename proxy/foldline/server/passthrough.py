@@ -1,7 +1,6 @@
 """Everything that Foldline doesn't govern passes through here, as streams of the bytes received."""
 
 import asyncio
-import re
 import time
 
 import aiohttp
@@ -12,10 +11,9 @@ from foldline import metrics
 from foldline.upstream import websockets
 from foldline.upstream.caller import Caller
 from foldline.upstream.client import NETWORK_ERRORS
-from foldline.upstream.headers import relayed
+from foldline.upstream.headers import blank_controls, relayed
 
 log = structlog.get_logger()
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")  # aiohttp reads these in a header, but refuses to write them
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
@@ -27,7 +25,7 @@ async def relay(request: web.Request, caller: Caller, path: str, body: bytes | N
     data = request.content if body is None and request.body_exists else body
     answer = await upstream.open(request.method, upstream.url(path, caller.query), headers, data)
     try:
-        passed = [(name, _CONTROL.sub(" ", value)) for name, value in relayed(answer.headers).items()]
+        passed = [(name, blank_controls(value)) for name, value in relayed(answer.headers).items()]
         response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=passed)
         response.content_length = answer.content_length
         await response.prepare(request)

@@ -83,7 +83,7 @@ class Routes:
             return await passthrough.tunnel(request, caller, path)
         if len(parts) > 1 and parts[0] in (endpoints.RESPONSES, endpoints.CONVERSATIONS):
             served = await self._responses.stored.serve(
-                request.method, caller, list(parts), path, streams=endpoints.streams(request.query)
+                request.method, caller, parts, path, streams=endpoints.streams(request.query)
             )
             if not isinstance(served, str):
                 await sink.whole(*served)

@@ -80,7 +80,7 @@ def _start(request: Request, place: TracePoint | None) -> TracePoint:
     """A fork starts from the first item, so that each conversation's marks stand alone."""
     history, name = request.history, request.conversation.record.id
     if place and place.conversation == name and (position := history.position(place.digest, place.position)):
-        return place if position == place.position else place._replace(position=position)
+        return place._replace(position=position)
     return TracePoint(name, 0, history.seed, request.outline_key)
 
 

@@ -11,13 +11,12 @@ from aiohttp import ClientPayloadError, ServerDisconnectedError
 from aiohttp.connector import Connection
 from multidict import CIMultiDict
 
-from foldline.upstream.headers import Headers
+from foldline.upstream.headers import Headers, blank_controls
 
 _MOST_HEAD_BYTES = 1 << 20
 _MOST_UNREAD_BYTES = 1 << 18  # past this, a slow client holds the upstream back
 # Events that come faster than this are read in batches, since a read and a write for each would take a whole core.
 _BURST_EVENTS, _BURST_SECONDS = 16, 0.001
-_BLANK_CONTROLS = bytes(32 if (byte < 32 and byte != 9) or byte == 127 else byte for byte in range(256))
 SOCKET_BUFFER = 1 << 16  # a larger body may have to wait for the upstream to read it
 
 
@@ -117,8 +116,8 @@ class HttpExchange(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # a trailer is dropped
-            value = value.translate(_BLANK_CONTROLS).strip()  # aiohttp would refuse to pass a control character on
-            self.headers.add(name.decode(errors="surrogateescape"), value.decode(errors="surrogateescape"))
+            text = blank_controls(value.decode(errors="surrogateescape")).strip(" \t")
+            self.headers.add(name.decode(errors="surrogateescape"), text)
 
     def on_headers_complete(self) -> None:
         if self._parser and (status := self._parser.get_status_code()) >= 200:

@@ -1,5 +1,6 @@
 """Which headers pass the proxy, and which go with a call of Foldline's own."""
 
+import re
 from collections.abc import Mapping
 
 from multidict import CIMultiDict
@@ -12,6 +13,7 @@ _HOP_BY_HOP = frozenset(
 )
 _OWN_PREFIXES = ("x-foldline-", "sec-websocket-")
 _NOT_FOR_OWN_CALLS = ("content-encoding", "idempotency-key", "x-client-request-id", "openai-beta", "accept")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 def relayed(headers: Mapping[str, str]) -> Headers:
@@ -22,6 +24,11 @@ def relayed(headers: Mapping[str, str]) -> Headers:
         if name in _HOP_BY_HOP or name in named or name.startswith(_OWN_PREFIXES):
             passing.popall(name, None)
     return passing
+
+
+def blank_controls(value: str) -> str:
+    """An upstream may send a control character in a header, but aiohttp refuses to write one."""
+    return _CONTROL.sub(" ", value)
 
 
 def own_call_headers(sent: Headers, changes: Mapping[str, str]) -> Headers:

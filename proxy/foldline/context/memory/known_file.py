@@ -168,7 +168,7 @@ def _offset(old: Piece, new: Piece) -> int | None:
     if not common:
         return by_number
     places = {line: at for at, line in enumerate(new.keys) if line in common}
-    telling = [(at, line) for at, line in enumerate(old.keys) if len(line) >= _TELLING]
+    telling = [(at, line) for at, line in enumerate(old.keys) if is_telling(line)]
     votes = Counter(places[line] - at for at, line in telling if line in places)
     for offset, count in votes.most_common(1):
         overlap = sum(0 <= at + offset < len(new.lines) for at, _ in telling)

@@ -25,7 +25,6 @@ _TYPES = {
     "context_compaction": Kind.COMPACTION,
     "compaction_trigger": Kind.TRIGGER,
     "item_reference": Kind.REFERENCE,
-    "function_call_output": Kind.RESULT,
 }
 _REFERRED_TO_BY_ID = ("mcp_approval_request", "local_shell_call_output", "item_reference")
 _ID_OPTIONAL = ("message", "function_call", "custom_tool_call", "shell_call", "apply_patch_call", "tool_search_call")
